@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := lab,dev$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
+# The stamp names the extras, so a GPU that appears later gets its wheels.
+INSTALLED := .venv/installed-$(EXTRAS)
+
+.PHONY: lab test install check benchmark
+
+lab: install
+	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks/01_fit_a_ude.ipynb
+
+test: install
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+install: $(INSTALLED)
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: install
+	$(BIN)/python benchmarks/harvester.py
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one with: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch '$@'

@@ -1,0 +1,42 @@
+"""An interactive workbench for differentiable science."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from workbench.data.dataset import Dataset
+from workbench.data.table import read_table
+from workbench.runtime.errors import DataError, MemoryLimitError, WorkbenchError, WorkbenchWarning
+from workbench.ude.fit import fit
+from workbench.ude.model import UDE
+from workbench.ude.neural import Neural
+from workbench.ude.param import Param
+from workbench.ude.predict import predict
+from workbench.ude.result import Fit
+from workbench.ude.solution import Solution
+from workbench.ude.solve import solve
+
+if TYPE_CHECKING:
+    from workbench import ui as ui
+
+__all__ = [
+    "UDE",
+    "DataError",
+    "Dataset",
+    "Fit",
+    "MemoryLimitError",
+    "Neural",
+    "Param",
+    "Solution",
+    "WorkbenchError",
+    "WorkbenchWarning",
+    "fit",
+    "predict",
+    "read_table",
+    "solve",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ui":  # On first use, so that scripts never load the widgets.
+        return importlib.import_module("workbench.ui")
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")

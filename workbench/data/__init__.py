@@ -1,0 +1,1 @@
+"""Measured time series, and reading them from tables."""

@@ -1,0 +1,88 @@
+"""Turn the arrays that users pass into float64 series laid end to end."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.runtime.errors import DataError
+
+
+def as_float64(values: Any, what: str) -> np.ndarray:
+    """A copy in float64. Dates become seconds since 1970, and masked entries NaN."""
+    if isinstance(getattr(values, "dtype", None), pd.DatetimeTZDtype):
+        values = pd.DatetimeIndex(values).tz_convert(None)
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "M":
+            array = array - np.datetime64(0, "s")
+        if array.dtype.kind == "m":
+            return array / np.timedelta64(1, "s")
+        if array.dtype.kind == "c":
+            raise ValueError("it is complex; pass the real and imaginary parts apart")
+        array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} must hold real numbers: {error}.") from None
+    if np.ma.isMaskedArray(values):
+        array[np.ma.getmaskarray(values)] = np.nan
+    return array
+
+
+def named(role: str, values: Any) -> dict[str, Any]:
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise DataError(f"{role} must be a dict of name to array, got {type(values).__name__}.")
+    return dict(values)
+
+
+def end_to_end(values: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
+    """All samples along one axis, and the length of each series."""
+    if isinstance(values, list | tuple) and values and np.ndim(values[0]) > 0:
+        parts = [np.atleast_1d(as_float64(part, what)) for part in values]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise DataError(f"The series of {what} differ in the shape of a single sample.")
+        return np.concatenate(parts), np.array([len(part) for part in parts])
+    array = as_float64(values, what)
+    if array.ndim == 0:
+        raise DataError(
+            f"{what} must have a value for each sample, got one number. "
+            "A number that is fixed within a series belongs in constants."
+        )
+    array = np.atleast_2d(array)
+    series, samples, *shape = array.shape
+    return array.reshape(series * samples, *shape), np.full(series, samples)
+
+
+def matched(values: Any, lengths: np.ndarray, what: str, *, shareable: bool) -> np.ndarray:
+    """`values` end to end, checked against `lengths`. One shareable series serves for all."""
+    flat, found = end_to_end(values, what)
+    if shareable and len(found) == 1 and (lengths == found[0]).all():
+        flat, found = np.concatenate([flat] * len(lengths)), lengths
+    if not np.array_equal(found, lengths):
+        if len(found) == len(lengths):
+            series = int(np.argmax(found != lengths))
+            problem = f"{found[series]} samples in series {series}, where {lengths[series]} are"
+        else:
+            problem = (
+                f"{len(found)} series (the first of {found[:1].sum()} samples), where "
+                f"{len(lengths)} (the first of {lengths[0]} samples) are"
+            )
+        raise DataError(
+            f"{what} has {problem} expected from the first observed quantity. Give each array the "
+            "shape (sample,) or (series, sample), or pass a list with one array per series."
+        )
+    if shareable and flat.ndim > 1:
+        raise DataError(f"{what} must have one number per sample, got shape {flat.shape[1:]}.")
+    return flat
+
+
+def per_series(values: Any, count: int, what: str) -> np.ndarray:
+    array = as_float64(values, what)
+    if array.shape not in {(), (1,), (count,)}:
+        raise DataError(
+            f"{what} must be a number or have shape ({count},), one per series; got {array.shape}. "
+            "A quantity that varies in time belongs in inputs."
+        )
+    return np.broadcast_to(array, count).copy()

@@ -1,0 +1,33 @@
+"""One description of a result, shown as text or as HTML."""
+
+from html import escape
+from typing import NamedTuple
+
+
+class Summary(NamedTuple):
+    title: str
+    rows: list[tuple[str, str]]
+
+    def text(self) -> str:
+        width = max((len(label) for label, _ in self.rows), default=0)
+        return "\n".join([self.title, *(f"  {label:{width}}  {cell}" for label, cell in self.rows)])
+
+    def html(self) -> str:
+        left = 'style="text-align:left"'
+        rows = "".join(
+            f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(cell)}</td></tr>"
+            for label, cell in self.rows
+        )
+        # These classes stop MathJax from reading a dollar sign in a name as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(self.title)}</b>'
+            f'<table style="margin-left:0;table-layout:auto">{rows}</table></div>'
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 or noun.endswith('s') else 's'}"
+
+
+def byte_size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

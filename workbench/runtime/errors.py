@@ -1,0 +1,50 @@
+"""Every refusal and warning, and the wording they share."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class WorkbenchError(Exception):
+    """The workbench cannot do what was asked. The message names the cause and the fix."""
+
+
+class DataError(WorkbenchError, ValueError):
+    """A table or array cannot be used as given."""
+
+
+class MemoryLimitError(WorkbenchError):
+    """A job would need more memory than there is."""
+
+
+class WorkbenchWarning(UserWarning):
+    """A job went on, but its result deserves a second look."""
+
+
+def listing(names: Iterable[Any], most: int = 12) -> str:
+    quoted = [repr(str(name)) for name in names]
+    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return (", ".join(quoted[:most]) or "none") + more
+
+
+def suggest(name: Any, known: Iterable[Any]) -> str:
+    """A sentence offering the nearest known name, and one listing them all."""
+    names = [str(candidate) for candidate in known]
+    by_folded = {candidate.casefold(): candidate for candidate in names}
+    close = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
+    guess = f"Did you mean {by_folded[close[0]]!r}? " if close else ""
+    return f"{guess}Available: {listing(names)}."
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """Check an argument that counts something."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise WorkbenchError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise WorkbenchError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)

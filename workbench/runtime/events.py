@@ -1,0 +1,63 @@
+"""What happens inside a step and matters to a watcher: warnings and compilation."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, Protocol
+
+import jax
+
+from workbench.runtime.errors import WorkbenchWarning
+
+# JAX reports tracing, lowering and compiling as separate, sometimes nested, events.
+_COMPILE_EVENTS = "/jax/core/compile/"
+
+
+class Watcher(Protocol):
+    def warned(self, message: str) -> None: ...
+    def compile_started(self) -> None: ...
+    def compile_ended(self) -> None: ...
+
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    """Send this context's events to `watcher`. Jobs in other threads keep their own."""
+    _listen_to_jax()
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def warn(message: str) -> None:
+    """Tell the watcher, or else raise a Python warning that points at the user's line."""
+    if watcher := _watcher.get():
+        watcher.warned(message)
+        return
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("workbench."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, WorkbenchWarning, stacklevel=level)
+
+
+@functools.cache
+def _listen_to_jax() -> None:
+    def started(event: str, *_: Any, **__: Any) -> None:
+        if event.startswith(_COMPILE_EVENTS) and (watcher := _watcher.get()):
+            watcher.compile_started()
+
+    def ended(event: str, *_: Any, **__: Any) -> None:
+        if event.startswith(_COMPILE_EVENTS) and (watcher := _watcher.get()):
+            watcher.compile_ended()
+
+    jax.monitoring.register_scalar_listener(started)
+    jax.monitoring.register_event_time_span_listener(ended)

@@ -1,0 +1,79 @@
+"""The protocol of every long job: a generator that yields `Progress` and returns its result.
+
+Whoever drives a job ends it early by throwing `Stop` into it. The job answers by returning the
+best result it has.
+"""
+
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+from tqdm import tqdm
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a job stands after one step."""
+
+    step: int
+    loss: float
+    seconds: float
+    """The job's own running time, without pauses and callbacks."""
+    activity: str
+    held_out: float | None = None
+    """The loss on held-out data, at the steps where it was measured."""
+    model: Any = field(default=None, repr=False)
+    """A snapshot that later steps leave unchanged."""
+
+
+Job: TypeAlias = Generator[Progress, None, Result]
+
+
+class Stop(BaseException):
+    """Asks a job to finish now."""
+
+
+def drive(job: Job[Result], proceed: Callable[[Progress], bool]) -> Result:
+    """Run `job` to its end, or until `proceed` says no."""
+    try:
+        going = True
+        while True:
+            try:
+                progress = next(job) if going else job.throw(Stop())
+            except StopIteration as finished:
+                return finished.value
+            going = proceed(progress)
+    finally:
+        job.close()
+
+
+def run(job: Job[Result], callback: Callable[[Progress], Any] | None, show_bar: bool) -> Result:
+    """Run `job` in this thread. `callback` may raise `StopIteration` to end it early."""
+    on_screen = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    bar: tqdm | None = None
+
+    def proceed(progress: Progress) -> bool:
+        nonlocal bar
+        if show_bar:
+            line = f"step {progress.step}, {progress.seconds:.1f} s, loss {progress.loss:.4g}"
+            line = f"{line}: {progress.activity}"
+            if bar is None:  # Opened late, so that an error about the input stands alone.
+                interval = 0.1 if on_screen else 10  # A log file keeps every redraw.
+                bar = tqdm(desc=line, bar_format="{desc}", mininterval=interval, miniters=1)
+            bar.set_description_str(line, refresh=False)
+            bar.update()
+        try:
+            if callback is not None:
+                callback(progress)
+        except StopIteration:
+            return False
+        return True
+
+    try:
+        return drive(job, proceed)
+    finally:
+        if bar is not None:
+            bar.close()

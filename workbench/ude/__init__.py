@@ -1,0 +1,1 @@
+"""Universal differential equations: models, solving, fitting and prediction."""

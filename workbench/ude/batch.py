@@ -1,0 +1,127 @@
+"""Check the arguments of `solve`, and line them up as a batch."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from workbench.data.arrays import named
+from workbench.data.interpolation import checked_kinds, guess_kind
+from workbench.runtime.errors import DataError, listing, suggest
+from workbench.ude.model import UDE, Shape
+from workbench.ude.param import is_traced, real_array
+
+
+class Signal(eqx.Module):
+    knots: Any
+    values: Any
+    kind: str = eqx.field(static=True)
+
+
+class Member(eqx.Module):
+    """One series, or with a leading axis all of them. Its times count from `origin`."""
+
+    origin: Any
+    elapsed: Any
+    y0: dict[str, Any]
+    inputs: list[Signal]
+    constants: list[Any]
+
+
+def gather_members(
+    model: UDE, y0: Any, t: Any, inputs: Any, constants: Any, interpolation: Any
+) -> tuple[Member, Any, list[str]]:
+    """The batch, its times as `(series or 1, sample)`, and the names of inputs and constants."""
+    y0, inputs = named("y0", y0), named("inputs", inputs)
+    constants = named("constants", constants)
+    for name in y0.keys() - model.states.keys():
+        raise DataError(f"y0 names {name!r}, not a state. {suggest(name, model.states)}")
+    if missing := [name for name in model.states if name not in y0 and name not in model.initial]:
+        raise DataError(f"y0 has no value for {listing(missing)}. Give one for each state.")
+    if twice := inputs.keys() & constants.keys():
+        raise DataError(f"{listing(twice)} is both an input and a constant. Give it one role.")
+
+    batch = _Batch()
+    times = batch.samples(t, "t")
+    if not is_traced(times):
+        steps = np.diff(times)
+        if not ((steps >= 0).all(axis=1) | (steps <= 0).all(axis=1)).all():
+            raise DataError("t must be sorted, forward or backward.")
+    kinds = model.interpolation | checked_kinds(interpolation, inputs)
+    members = Member(
+        times[:, 0],
+        times - times[:, :1],
+        {
+            name: batch.values(value, model.states[name], f"y0[{name!r}]")
+            for name, value in y0.items()
+        },
+        [_signal(batch, name, pair, kinds.get(name), times) for name, pair in inputs.items()],
+        [batch.values(value, (), f"constant {name!r}") for name, value in constants.items()],
+    )
+    return members, times, [*inputs, *constants]
+
+
+class _Batch:
+    """Gives each array a leading axis of series, and checks that all agree on its length."""
+
+    def __init__(self) -> None:
+        self._longest: tuple[int, str] | None = None
+
+    def values(self, value: Any, shape: Shape, what: str) -> Any:
+        array = real_array(value, what)
+        if array.shape in {(), shape}:
+            array = array * np.ones((1, *shape))
+        if array.shape[1:] != shape:
+            raise DataError(
+                f"{what} has shape {array.shape}. It needs the shape {shape}, or that with a "
+                "leading axis of series."
+            )
+        return self._counted(array, what)
+
+    def samples(self, value: Any, what: str) -> Any:
+        array = real_array(value, what)
+        if array.ndim not in {1, 2} or not array.size:
+            raise DataError(f"{what} must be (sample,) or (series, sample), got {array.shape}.")
+        if not is_traced(array) and not np.isfinite(array).all():
+            raise DataError(f"{what} holds NaN or infinity. Leave those samples out.")
+        return self._counted(array.reshape(-1, array.shape[-1]), what)
+
+    def _counted(self, array: Any, what: str) -> Any:
+        if not len(array):
+            raise DataError(f"{what} has no series.")
+        if len(array) > 1:
+            count, source = self._longest = self._longest or (len(array), what)
+            if len(array) != count:
+                raise DataError(
+                    f"{what} has {len(array)} series, but {source} has {count}. "
+                    "Give each one value, or one per series."
+                )
+        return array
+
+
+def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any) -> Signal:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise DataError(f"Input {name!r} must be a pair (times, values).")
+    knots = batch.samples(pair[0], f"The times of input {name!r}")
+    values = batch.samples(pair[1], f"The values of input {name!r}")
+    if knots.shape[1] != values.shape[1]:
+        raise DataError(f"Input {name!r} has {knots.shape[1]} times and {values.shape[1]} values.")
+    if kind is None:
+        if is_traced(values):
+            raise DataError(
+                f"Input {name!r} is traced, so its interpolation cannot be guessed. "
+                f'Pass interpolation={{{name!r}: "hold"}}, "linear" or "cubic".'
+            )
+        kind = guess_kind(values.ravel(), np.indices(values.shape)[0].ravel())
+    if not is_traced(knots) and (np.diff(knots) <= 0).any():
+        raise DataError(f"The times of input {name!r} must increase.")
+    if not is_traced((knots, t)):
+        slack = 1e-6 * np.ptp(t, axis=1)  # Two ways to compute one time differ by rounding.
+        late, early = knots[:, 0] > t.min(axis=1) + slack, knots[:, -1] < t.max(axis=1) - slack
+        if late.any() or (early.any() and kind != "hold"):
+            raise DataError(
+                f"Input {name!r} runs from {knots.min():.12g} to {knots.max():.12g}, which does not "
+                f"cover t from {t.min():.12g} to {t.max():.12g} in every series. Extend it; only "
+                'an input with the interpolation "hold" may end early.'
+            )
+    return Signal(knots - t[:, :1], values, kind)

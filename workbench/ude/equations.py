@@ -1,0 +1,177 @@
+"""A model's functions, bound to the names in the data and acting on flat vectors."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from workbench.runtime.errors import WorkbenchError, listing, suggest
+from workbench.ude.model import UDE, InitialRule, Shape
+from workbench.ude.neural import Neural
+from workbench.ude.param import Param
+
+
+class UnknownNameError(WorkbenchError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` and `getattr` with a default work."""
+
+
+class Names:
+    """`y`, `u` or `p` as the user's functions see it: `y.x`, or `y["x"]`."""
+
+    def __init__(
+        self, label: str, values: Mapping[str, Any], explain: Callable[[str], str]
+    ) -> None:
+        self.__label, self.__values, self.__explain = label, values, explain
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str):
+            self.__iter__()
+        if name not in self.__values:
+            raise UnknownNameError(
+                f"The equations read {self.__label}.{name}, which does not exist. "
+                f"{self.__explain(name)} {suggest(name, self.__values)}"
+            )
+        value = self.__values[name]
+        return value.evaluate() if isinstance(value, _Deferred) else value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_Names__")):
+            raise AttributeError(name)
+        return self[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.__values
+
+    def __iter__(self) -> NoReturn:
+        example = next(iter(self.__values), "name")
+        raise WorkbenchError(f"Read {self.__label} by name, as in {self.__label}.{example}.")
+
+
+class _Deferred:
+    """A network's value, computed when read: `initial` has no states to feed it."""
+
+    def __init__(self, name: str, network: Neural, known: Mapping[str, Any]) -> None:
+        self._name, self._network, self._known = name, network, known
+
+    def evaluate(self) -> jax.Array:
+        if states := [name for name in self._network.inputs if name not in self._known]:
+            raise WorkbenchError(
+                f"An initial state reads p.{self._name}, which depends on {listing(states)}. "
+                "Only a network of inputs, constants and t can set an initial state."
+            )
+        return self._network(*(self._known[name] for name in self._network.inputs))
+
+
+class Equations(eqx.Module):
+    """In each method `y` is all states in one vector, and `u` the values of `signals`."""
+
+    model: UDE
+    signals: tuple[str, ...] = eqx.field(static=True)
+    """The inputs, then the constants."""
+    reads_time: bool = eqx.field(static=True, default=True)
+    fingerprint: object = eqx.field(static=True, default=None)
+    """Changes when the user's functions do, so that no stale compiled code is run."""
+
+    def slope(self, t: Any, y: jax.Array, u: jax.Array) -> jax.Array:
+        states = self.model.states
+        slopes = _returned("rhs", self.model.rhs(t, *self._names(t, y, u)))
+        for name in slopes.keys() - states.keys():
+            raise WorkbenchError(f"rhs returns {name!r}, not a state. {suggest(name, states)}")
+        if missing := [name for name in states if name not in slopes]:
+            raise WorkbenchError(
+                f"rhs returns no derivative for {listing(missing)}. "
+                "Return one for each state, or 0 for a state that stays as it is."
+            )
+        return join(_shaped(slopes[name], shape, "rhs", name) for name, shape in states.items())
+
+    def observe(self, t: Any, y: jax.Array, u: jax.Array) -> dict[str, jax.Array]:
+        if self.model.observe is None:
+            return split(y, self.model.states)
+        observed = _returned("observe", self.model.observe(t, *self._names(t, y, u)))
+        return {name: _shaped(value, None, "observe", name) for name, value in observed.items()}
+
+    def start(self, t: Any, y: jax.Array, u: jax.Array) -> jax.Array:
+        """`y`, with the states that the model's `initial` sets replaced."""
+        states = split(y, self.model.states)
+        _, u_names, p_names = self._names(t, None, u)
+        for name, rule in self.model.initial.items():
+            is_rule = isinstance(rule, InitialRule)
+            value = rule.function(u_names, p_names) if is_rule else _value_of(rule)
+            states[name] = _shaped(value, states[name].shape, "initial", name)
+        return join(states.values())
+
+    def _names(self, t: Any, y: jax.Array | None, u: jax.Array) -> tuple[Names, Names, Names]:
+        states = {} if y is None else split(y, self.model.states)
+        signals = {name: u[index] for index, name in enumerate(self.signals)}
+        known = signals | states | {"t": t}
+        params = {
+            name: _Deferred(name, value, known) if isinstance(value, Neural) else _value_of(value)
+            for name, value in self.model.params.items()
+        }
+        groups = {"y": states, "u": signals, "p": params}
+
+        def names(label: str, fix: str) -> Names:
+            def explain(name: str) -> str:
+                homes = [other for other, values in groups.items() if name in values]
+                return f"There is a {homes[0]}.{name}." if homes else fix
+
+            return Names(label, groups[label], explain)
+
+        return (
+            names("y", "y holds the model's states."),
+            names("u", "u holds the inputs and constants given with the data."),
+            names("p", "p holds the model's params."),
+        )
+
+
+def size_of(shapes: Mapping[str, Shape]) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def slices(shapes: Mapping[str, Shape]) -> dict[str, slice]:
+    """Where each named array lies when all are flattened into one vector."""
+    places, start = {}, 0
+    for name, shape in shapes.items():
+        places[name] = slice(start, start + math.prod(shape))
+        start = places[name].stop
+    return places
+
+
+def split(flat: Any, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    """Named arrays from the last axis of `flat`."""
+    return {
+        name: flat[..., place].reshape((*flat.shape[:-1], *shapes[name]))
+        for name, place in slices(shapes).items()
+    }
+
+
+def join(parts: Iterable[jax.Array]) -> jax.Array:
+    return jnp.concatenate([part.ravel() for part in parts])
+
+
+def _value_of(parameter: Any) -> Any:
+    return parameter.value if isinstance(parameter, Param) else parameter
+
+
+def _returned(role: str, values: Any) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        kind = "an array" if eqx.is_array(values) else f"a {type(values).__name__}"
+        raise WorkbenchError(f'{role} must return a dict by name, like {{"x": ...}}; got {kind}.')
+    return values
+
+
+def _shaped(value: Any, shape: Shape | None, role: str, name: str) -> jax.Array:
+    array = jnp.asarray(value)
+    if jnp.iscomplexobj(array):
+        raise WorkbenchError(
+            f"{role} gives a complex value for {name!r}. Keep the real and imaginary parts apart."
+        )
+    if shape is not None and array.shape not in {(), shape}:
+        raise WorkbenchError(
+            f"{role} gives {name!r} the shape {array.shape}, but that state has shape {shape}. "
+            f"Index the value, or declare the shape: states={{{name!r}: {array.shape}}}."
+        )
+    return jnp.broadcast_to(array.astype(float), array.shape if shape is None else shape)

@@ -1,0 +1,164 @@
+"""Gauss-Newton with Levenberg-Marquardt damping, and a penalty on network weights."""
+
+import numpy as np
+import scipy.linalg
+
+from workbench.ude.fitting.method import Score, Status, Tolerance
+from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping
+from workbench.ude.fitting.problem import Point, Problem
+from workbench.ude.fitting.sweep import Derivatives, sweep
+from workbench.ude.fitting.unknowns import Kind
+from workbench.ude.fitting.windows import Windows
+
+_FIRST_DAMPING = 1e-3
+_RUNAWAY_DAMPING = 1e7
+_MOST_PENALTY = 1e-3
+
+
+class GaussNewton:
+    """Minimises `mean squared residual + penalty × |network weights|²`."""
+
+    derivatives = Derivatives.ALL
+    steps_per_check = 1
+    patience = 4
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+
+    def begin(self, trained: np.ndarray) -> None:
+        self._trained = trained
+        self._is_weight = self._problem.unknowns.shared.mask(Kind.NETWORK)[trained]
+        self._damping, self._penalty = _FIRST_DAMPING, _MOST_PENALTY
+
+    def load(self, windows: Windows) -> None:
+        self._windows, self._point = windows, self._problem.point(windows)
+        self._here = sweep(self._problem, windows, self._point, Derivatives.ALL)
+        self._damping, self._growth = min(self._damping, 1.0), 2.0
+        self._gains = [np.inf, np.inf]
+        self._expected, self._at_trust_limit, self._moved = np.inf, False, True
+
+    def step(self, rate: float) -> Score:
+        here, live = self._here, self._here.solved
+        if live.any():
+            step, expected = self._proposal(rate)
+            trial = self._problem.moved(self._point, step)
+            there = sweep(self._problem, self._windows, trial, Derivatives.ALL)
+            gain = (here.cost[live] - there.cost[live]).sum() / here.measured
+            gain += self._penalty * (
+                _squared(self._weights(self._point)) - _squared(self._weights(trial))
+            )
+            self._expected, self._moved = expected, gain > 0
+            agreement = min(gain / max(expected, 1e-300), 1)
+            self._at_trust_limit |= not agreement > 0.75
+            if self._moved:
+                self._point, self._here, self._gains = trial, there, [self._gains[-1], gain]
+                self._problem.keep(self._windows, trial)
+                # Nielsen's rule, but quicker to trust a step that did as expected.
+                shrink = max(0.1, 1 - (2 * agreement - 1) ** 3)
+                self._damping, self._growth = max(self._damping * shrink, least_damping()), 2.0
+            else:
+                self._damping, self._growth = self._damping * self._growth, self._growth * 2
+                self._damping = min(self._damping, 10 * _RUNAWAY_DAMPING)
+        return Score.of(self._here, self._windows)
+
+    def verdict(self, tolerance: Tolerance) -> Status | None:
+        if not self._here.solved.any():
+            return Status.STALLED
+        enough = tolerance.at(self._here.loss)
+        latest = self._gains[-1] if self._moved else self._expected
+        if latest < enough:
+            # Small steps may only reflect heavy damping, so ask what lighter damping promises.
+            if self._promise(least_damping()) < enough:
+                return Status.CONVERGED
+            crawling = self._at_trust_limit and (max(self._gains) < enough or not self._moved)
+            if crawling and self._promise(min(self._damping, 1e-2)) < 10 * enough:
+                return Status.CONVERGED
+        return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
+
+    def _proposal(self, rate: float) -> tuple[Point, float]:
+        while True:
+            reduced = self._reduced(self._damping)
+            try:
+                if self._moved and self._is_weight.any():
+                    self._update_penalty(reduced)
+                step, expected = self._solve(reduced, self._damping, rate)
+                return reduced.completed(step), expected
+            except np.linalg.LinAlgError:  # Rounding has left the matrix slightly indefinite.
+                self._damping *= 10
+                if self._damping > _RUNAWAY_DAMPING:
+                    return reduced.completed(np.zeros(len(self._trained))), np.inf
+
+    def _promise(self, damping: float) -> float:
+        reduced = self._reduced(damping)
+        while damping <= _RUNAWAY_DAMPING:
+            try:
+                return self._solve(reduced, damping, 1.0)[1]
+            except np.linalg.LinAlgError:
+                damping *= 10
+        return np.inf
+
+    def _reduced(self, damping: float) -> Reduced:
+        return Reduced(self._problem, self._windows, self._point, self._here, damping)
+
+    def _weights(self, point: Point) -> np.ndarray:
+        return point.shared[self._trained] * self._is_weight
+
+    def _solve(self, reduced: Reduced, damping: float, rate: float) -> tuple[np.ndarray, float]:
+        """The step of the shared parameters, and the fall in the objective that it should give."""
+        trained, count = self._trained, self._here.measured
+        shared, values = self._problem.unknowns.shared, self._point.shared
+        matrix = reduced.matrix[np.ix_(trained, trained)] / count + np.diag(
+            self._penalty * self._is_weight
+        )
+        gradient = np.zeros(len(trained))
+        gradient[trained] = reduced.gradient[trained] / count + self._penalty * self._weights(
+            self._point
+        )
+        diagonal = (
+            damping * self._damping_scale() + bound_stiffness(shared, values, gradient)[trained]
+        )
+        step = np.zeros(len(trained))
+        step[trained] = -rate * _solve_definite(matrix + np.diag(diagonal), gradient[trained])
+        expected = -2 * gradient @ step - step[trained] @ matrix @ step[trained]
+        return step, expected + (reduced.window_gain.sum() + reduced.series_gain.sum()) / count
+
+    def _damping_scale(self) -> np.ndarray:
+        """Each parameter's own curvature, but one value for all weights, which share a scale."""
+        curvature = np.diag(self._here.shared)[:-1][self._trained] / self._here.measured
+        if self._is_weight.any():
+            curvature[self._is_weight] = curvature[self._is_weight].mean()
+        return np.maximum(curvature, self._here.loss + 1e-30)
+
+    def _update_penalty(self, reduced: Reduced) -> None:
+        """MacKay's evidence rule, with fewer effective samples when residuals are correlated."""
+        here, weights = self._here, np.flatnonzero(self._trained)[self._is_weight]
+        curvatures = np.linalg.eigvalsh(reduced.matrix[np.ix_(weights, weights)] / here.measured)
+        curvatures = curvatures[curvatures > max(-2 * curvatures[0], 0)]  # The rest is rounding.
+        residual = here.path.residual[here.solved.repeat(self._windows.lengths)][: 2**16]
+        correlation = _lag_one_correlation(residual)
+        samples = here.measured * (1 - correlation) / (1 + correlation)
+        size = _squared(self._weights(self._point))
+        for _ in range(5):
+            determined = (curvatures / (curvatures + self._penalty)).sum()
+            free = max(samples - determined, 0.1 * samples)
+            self._penalty = np.clip(
+                determined * here.loss / free / max(size, 1e-30), 1e-30, _MOST_PENALTY
+            )
+
+
+def _lag_one_correlation(residual: np.ndarray) -> float:
+    columns = [column[column != 0].astype(np.float64) for column in residual.T]  # Zero is a gap.
+    total = sum(map(_squared, columns))
+    return float(np.clip(sum(c[1:] @ c[:-1] for c in columns) / total, 0, 0.99)) if total else 0.0
+
+
+def _solve_definite(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return (
+        scipy.linalg.cho_solve((np.linalg.cholesky(matrix), True), vector)
+        if len(vector)
+        else vector
+    )
+
+
+def _squared(vector: np.ndarray) -> float:
+    return float(vector @ vector)

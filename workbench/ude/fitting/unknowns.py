@@ -1,0 +1,122 @@
+"""The trained numbers of a model, as vectors on the host."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from workbench.ude.equations import size_of
+from workbench.ude.model import UDE
+from workbench.ude.neural import Neural
+from workbench.ude.param import Param
+
+# A step stops short of a bound, where equations are often singular or flat.
+_SHARE_OF_WAY_TO_BOUND = 0.99
+
+
+class Kind(Enum):
+    PHYSICS = auto()
+    NETWORK = auto()
+    MODULE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One trained leaf of the model, and its place in a vector."""
+
+    leaf: int
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]
+    place: slice
+
+
+class Group:
+    """Trained leaves that share one vector. Values are in the user's units, steps in `scale`."""
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.lower, self.upper, self.scale = np.empty(0), np.empty(0), np.empty(0)
+
+    def __len__(self) -> int:
+        return len(self.scale)
+
+    def add(self, leaf: int, name: str, kind: Kind, value: Any, lower: Any, upper: Any) -> None:
+        place = slice(len(self), len(self) + value.size)
+        self.slots.append(Slot(leaf, name, kind, value.shape, place))
+        self.lower = np.append(self.lower, np.broadcast_to(lower, value.shape))
+        self.upper = np.append(self.upper, np.broadcast_to(upper, value.shape))
+        self.scale = np.append(self.scale, np.ones(value.size))
+
+    def gather(self, leaves: list[Any]) -> np.ndarray:
+        parts = [np.asarray(leaves[slot.leaf], np.float64).ravel() for slot in self.slots]
+        return np.concatenate([np.empty(0), *parts])
+
+    def scatter(self, values: np.ndarray, leaves: list[Any]) -> list[Any]:
+        leaves = list(leaves)
+        for slot in self.slots:
+            leaves[slot.leaf] = values[slot.place].reshape(slot.shape).copy()
+        return leaves
+
+    def mask(self, kind: Kind) -> np.ndarray:
+        mask = np.zeros(len(self), bool)
+        for slot in self.slots:
+            mask[slot.place] = slot.kind == kind
+        return mask
+
+    def moved(self, values: np.ndarray, step: np.ndarray) -> np.ndarray:
+        room_below, room_above = (
+            _SHARE_OF_WAY_TO_BOUND * (b - values) for b in (self.lower, self.upper)
+        )
+        return values + np.clip(step * self.scale, room_below, room_above)
+
+    def room(self, values: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """How far each value can go downhill before it meets a bound."""
+        return np.where(gradient > 0, values - self.lower, self.upper - values) / self.scale
+
+
+class Unknowns:
+    """What is common to all series lives here. Each series' own values live with its data."""
+
+    def __init__(self, model: UDE) -> None:
+        self.shared, self.per_series = Group(), Group()
+        self.state_scale = np.ones(size_of(model.states))
+        for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(model)):
+            section, name = path[0].name, path[1].key
+            owner = getattr(model, section)[name]
+            label = name if section == "params" else f"{name}(0)"
+            if isinstance(owner, Param):
+                if path[2].name == "value":
+                    group = self.per_series if owner.per_series else self.shared
+                    group.add(index, label, Kind.PHYSICS, leaf, owner.lower, owner.upper)
+            elif isinstance(owner, Neural):
+                if path[2].name in {"weights", "biases"}:
+                    self.shared.add(index, label, Kind.NETWORK, leaf, -np.inf, np.inf)
+            elif isinstance(owner, eqx.Module) and _is_real_array(leaf):
+                self.shared.add(index, label, Kind.MODULE, leaf, -np.inf, np.inf)
+        self.adopt(model)
+
+    def adopt(self, model: UDE) -> None:
+        """Go on from `model`, which differs from the present one in its numbers only."""
+        self.leaves, self._structure = jax.tree.flatten(model)
+        self.values = self.shared.gather(self.leaves)
+
+    def snapshot(self, per_series: np.ndarray | None = None) -> UDE:
+        leaves = self.shared.scatter(self.values, self.leaves)
+        if per_series is not None:
+            leaves = self.per_series.scatter(per_series, leaves)
+        for slot in self.shared.slots:
+            if slot.kind == Kind.MODULE:  # Another library's module keeps its kind of array.
+                original = self.leaves[slot.leaf]
+                array = leaves[slot.leaf].astype(original.dtype)
+                leaves[slot.leaf] = (
+                    jax.device_put(array) if isinstance(original, jax.Array) else array
+                )
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def _is_real_array(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating)

@@ -1,0 +1,164 @@
+"""Stretches of series that are integrated independently, and packing them into fixed shapes.
+
+Compiled code sees only `Block`s: `BLOCK_ROWS` steps of a few windows side by side. So one
+compilation serves any number of series, any length, any sample times and any step size.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.data.dataset import Dataset, offsets_of, row_ranges
+from workbench.data.interpolation import evaluate
+from workbench.runtime.devices import working_dtype
+
+BLOCK_ROWS = 128
+CHUNK_ROWS = 8
+"""Compiled loops advance by this many rows at a time."""
+_RK4_NODES = np.array([0, 0.5, 1])
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Window `i` is the dataset's rows `first[i]:end[i]`. A series' windows are adjacent."""
+
+    series: np.ndarray
+    first: np.ndarray
+    end: np.ndarray
+    lanes: int
+    """How many windows a block holds."""
+
+    @staticmethod
+    def cut(data: Dataset, series: np.ndarray, length: int) -> "Windows":
+        counts = -(-data.lengths[series] // length)
+        owner = np.repeat(series, counts)
+        first = data.offsets[owner] + length * row_ranges(0 * counts, counts)
+        end = np.minimum(first + length, data.offsets[owner + 1])
+        # Each width is compiled, so there are only two.
+        return Windows(owner, first, end, 4 if max(len(data), len(owner) // 4) <= 4 else 32)
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def __getitem__(self, index: np.ndarray) -> "Windows":
+        return Windows(self.series[index], self.first[index], self.end[index], self.lanes)
+
+    def shortened(self, length: int) -> "Windows":
+        return replace(self, end=np.minimum(self.end, self.first + length))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.end - self.first
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return row_ranges(self.first, self.end)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each window starts within `rows`."""
+        return offsets_of(self.lengths)
+
+    @cached_property
+    def owner(self) -> np.ndarray:
+        """Each window's series, counted within this selection."""
+        return np.cumsum(np.diff(self.series, prepend=-1) != 0) - 1
+
+    @cached_property
+    def distinct_series(self) -> np.ndarray:
+        return self.series[np.diff(self.series, prepend=-1) != 0]
+
+
+class Block(NamedTuple):
+    """Arrays of `(row, lane, ...)`. Each row compares with a sample, then takes one step."""
+
+    time: Any
+    """At the step's start, middle and end, as is `inputs`."""
+    inputs: Any
+    step: Any
+    target: Any
+    weight: Any
+    """Zero where nothing was measured."""
+
+
+class Packed(NamedTuple):
+    block: Block
+    chunks: np.ndarray
+    """How many chunks of the block are in use."""
+    at_sample: np.ndarray
+    """`(row, lane)`: whether the row starts at a sample of the data."""
+    sample: np.ndarray
+    """`(row, lane)`: which sample of its window the row is at or after."""
+
+
+class Grid:
+    """The integration steps: each interval between samples, cut into equal parts.
+
+    Steps land on every sample, and so on every jump or kink of an input.
+    """
+
+    def __init__(self, data: Dataset, target: np.ndarray, weight: np.ndarray) -> None:
+        self._t, self._target, self._weight = data.t, target, weight
+        self._pieces = [data.input_pieces(name) for name in sorted(data.inputs)]
+        self.interval = np.diff(data.t, append=0.0)
+        self.interval[data.offsets[1:] - 1] = 0
+        inner = self.interval[self.interval > 0]
+        # Jitter in the sample times should cost no extra steps, but a long gap must get some.
+        self._longest_step = 1.45 * max(np.median(inner), inner.mean()) if len(inner) else 1.0
+        self._first_steps: dict[tuple[int, bool], np.ndarray] = {}
+
+    def first_steps(self, level: int, halved: bool) -> np.ndarray:
+        """Each sample's number among all steps. One more `level` halves the longest step."""
+        if (level, halved) not in self._first_steps:
+            parts = np.maximum(np.ceil(self.interval / self._longest_step * 2**level), 1)
+            if len(self._first_steps) > 1:
+                self._first_steps.pop(next(iter(self._first_steps)))
+            self._first_steps[level, halved] = offsets_of(parts.astype(np.int64) << halved)
+        return self._first_steps[level, halved]
+
+    def level_like(self, other: "Grid", level: int) -> int:
+        """The level at which steps are about as short as those of `other` at `level`."""
+        return max(level + round(np.log2(self._longest_step / other._longest_step)), 0)
+
+    def blocks(self, first: np.ndarray, end: np.ndarray, steps: np.ndarray) -> Iterator[Packed]:
+        """The rows `first:end` of each lane, on the grid `steps` from `first_steps`."""
+        start, last = steps[first], steps[end - 1]
+        count = int((last - start).max()) + 1
+        for done in range(0, count, BLOCK_ROWS):
+            chunks = -(-min(count - done, BLOCK_ROWS) // CHUNK_ROWS)
+            wanted = start + np.arange(done, done + chunks * CHUNK_ROWS)[:, None]
+            number = np.minimum(wanted, last)
+            row = np.searchsorted(steps, number.T, "right").T - 1
+            part, parts = number - steps[row], steps[row + 1] - steps[row]
+            moving, at_sample = wanted < last, (part == 0) & (wanted <= last)
+            fraction = (part[..., None] + moving[..., None] * _RK4_NODES) / parts[..., None]
+            interval, target = self.interval[row], self._target[row]
+            measured = at_sample[..., None] & ~np.isnan(target)
+            block = Block(
+                self._t[row, None] + fraction * interval[..., None],
+                self._inputs(row, fraction),
+                moving * interval / parts,
+                np.where(measured, target, 0),
+                measured * self._weight,
+            )
+            yield Packed(
+                Block(*map(_padded, block)), np.asarray(chunks, np.int32), at_sample, row - first
+            )
+
+    def inputs_at(self, rows: np.ndarray) -> np.ndarray:
+        return self._inputs(rows, np.zeros((len(rows), 1)))[:, 0]
+
+    def _inputs(self, row: np.ndarray, fraction: np.ndarray) -> np.ndarray:
+        inputs = np.empty((*fraction.shape, len(self._pieces)))
+        for index, pieces in enumerate(self._pieces):
+            inputs[..., index] = evaluate(pieces[row, None], fraction)
+        return inputs
+
+
+def _padded(array: np.ndarray) -> np.ndarray:
+    block = np.zeros((BLOCK_ROWS, *array.shape[1:]), working_dtype())
+    block[: len(array)] = array
+    return block

@@ -1,0 +1,184 @@
+"""A universal differential equation: known physics, trained numbers and learned terms."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from workbench.runtime.display import Summary
+from workbench.runtime.errors import WorkbenchError, listing, suggest, whole_number
+from workbench.ude.neural import Neural, rebuilt
+from workbench.ude.param import Param, finite_array, show_numbers
+
+Shape = tuple[int, ...]
+
+
+class InitialRule(eqx.Module):
+    """An initial state given as a function of `(u, p)`."""
+
+    function: Callable[..., Any] = eqx.field(static=True)
+
+
+class UDE(eqx.Module):
+    """The equations `dy/dt = rhs(t, y, u, p)`, with everything they need, all by name.
+
+    `y` holds the states, `u` a series' inputs at time `t` and its constants, and `p` the `params`.
+    `states` lists names, or maps each to a shape. In `params`, a bare number is fixed, and a
+    `Param`, a `Neural` or any other Equinox module is trained.
+
+    `observe(t, y, u, p)` returns the measured quantities by name; by default they are the states.
+    `initial` maps a state to a known number, a `Param` or a function of `(u, p)`. `fit` and
+    `predict` estimate the other initial states for each series.
+
+    >>> UDE(lambda t, y, u, p: {"x": -p.k * y.x}, ["x"], {"k": Param(2, lower=0)}).params
+    {'k': Param(2, lower=0)}
+    """
+
+    params: dict[str, Any]
+    initial: dict[str, Any]
+    rhs: Callable[..., Any] = eqx.field(static=True)
+    observe: Callable[..., Any] | None = eqx.field(static=True)
+    _shapes: tuple[tuple[str, Shape], ...] = eqx.field(static=True)
+    _interpolation: tuple[tuple[str, str], ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        rhs: Callable[..., Mapping[str, Any]],
+        states: Iterable[str] | Mapping[str, int | Shape],
+        params: Mapping[str, Any] | None = None,
+        *,
+        observe: Callable[..., Mapping[str, Any]] | None = None,
+        initial: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.rhs = _code("rhs", rhs, "t, y, u, p")
+        self.observe = None if observe is None else _code("observe", observe, "t, y, u, p")
+        shapes = _state_shapes(states)
+        self._shapes = tuple(shapes.items())
+        self._interpolation = ()
+        self.params = {
+            name: _parameter(name, value, shapes) for name, value in _named("params", params)
+        }
+        self.initial = {
+            name: _initial_state(name, value, shapes) for name, value in _named("initial", initial)
+        }
+
+    @property
+    def states(self) -> dict[str, Shape]:
+        """Each state's shape, in order."""
+        return dict(self._shapes)
+
+    @property
+    def interpolation(self) -> dict[str, str]:
+        """How each input was interpolated when this model was fitted."""
+        return dict(self._interpolation)
+
+    def _summary(self) -> Summary:
+        def describe(value: Any) -> str:
+            if isinstance(value, InitialRule):
+                return "a function of u and p"
+            if isinstance(value, Param | Neural):
+                return repr(value)
+            is_module = isinstance(value, eqx.Module)
+            return type(value).__name__ if is_module else f"{show_numbers(value)} (fixed)"
+
+        rows = [("states", ", ".join(f"{name}{list(shape) or ''}" for name, shape in self._shapes))]
+        rows += [(name, describe(value)) for name, value in self.params.items()]
+        rows += [(f"{name}(0)", describe(value)) for name, value in self.initial.items()]
+        return Summary(f"UDE: {getattr(self.rhs, '__name__', 'rhs')}", rows)
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+
+def networks(model: UDE) -> dict[str, Neural]:
+    return {name: value for name, value in model.params.items() if isinstance(value, Neural)}
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, UDE):
+        hint = " Pass its .model." if hasattr(model, "model") else ""
+        raise WorkbenchError(f"model must be a UDE, got {type(model).__name__}.{hint}")
+
+
+def _named(role: str, values: Any) -> Iterable[tuple[str, Any]]:
+    values = {} if values is None else values
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise WorkbenchError(f"{role} must be a dict of name to value, got {values!r}.")
+    return values.items()
+
+
+def _code(role: str, function: Any, arguments: str) -> Callable[..., Any]:
+    try:
+        inspect.signature(function).bind(*arguments.split(","))
+    except TypeError as error:
+        raise WorkbenchError(f"{role} must be a function of ({arguments}): {error}.") from None
+    except ValueError:  # It has no signature to inspect.
+        pass
+    # A static field must be hashable, and a callable object need not be.
+    return function if inspect.isfunction(function) else functools.partial(function)
+
+
+def _state_shapes(states: Any) -> dict[str, Shape]:
+    names = list(states) if isinstance(states, Iterable) and not isinstance(states, str) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise WorkbenchError(f'states must be a list of names like ["x", "v"], got {states!r}.')
+    if len(set(names)) < len(names) or "t" in names:
+        raise WorkbenchError(f'States need distinct names other than "t", got {listing(names)}.')
+    if not isinstance(states, Mapping):
+        return dict.fromkeys(names, ())
+    return {
+        name: tuple(
+            whole_number(f"Each size in the shape of {name!r}", size)
+            for size in (shape if isinstance(shape, tuple | list) else [shape])
+        )
+        for name, shape in states.items()
+    }
+
+
+def _parameter(name: str, value: Any, shapes: dict[str, Shape]) -> Any:
+    if isinstance(value, Neural):
+        input_shapes = [() if value.pointwise else shapes.get(key, ()) for key in value.inputs]
+        return rebuilt(value, tuple(input_shapes), value.width)
+    if isinstance(value, eqx.Module):
+        inside = jax.tree.leaves(value, lambda x: x is not value and isinstance(x, Param | Neural))
+        if any(isinstance(part, Param | Neural) for part in inside):
+            raise WorkbenchError(f"{name!r} holds a Param or Neural. Put that directly in params.")
+        return value
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim and value.dtype.kind in "biu":
+        return value  # It may be an index or a mask.
+    parts = jax.tree.leaves(value, lambda x: isinstance(x, eqx.Module))
+    if not parts or not all(eqx.is_array(x) or isinstance(x, numbers.Real) for x in parts):
+        raise WorkbenchError(
+            f"Parameter {name!r} must be a number, an array, a Param, a Neural or an Equinox "
+            f"module, got {value!r}."
+        )
+    return finite_array(value, f"Parameter {name!r}")
+
+
+def _initial_state(name: str, value: Any, shapes: dict[str, Shape]) -> Any:
+    if name not in shapes:
+        raise WorkbenchError(f"initial names {name!r}, not a state. {suggest(name, shapes)}")
+    if isinstance(value, InitialRule):
+        return value
+    if isinstance(value, eqx.Module) and not isinstance(value, Param):
+        raise WorkbenchError(
+            f"initial[{name!r}] cannot be a module. Put the module in params, and give a function "
+            "of (u, p) here that reads it."
+        )
+    if callable(value):
+        return InitialRule(_code(f"initial[{name!r}]", value, "u, p"))
+    number = value.value if isinstance(value, Param) else finite_array(value, f"initial[{name!r}]")
+    if number.shape not in {(), shapes[name]}:
+        raise WorkbenchError(
+            f"initial[{name!r}] has shape {number.shape}, but the state has shape {shapes[name]}. "
+            f"For a value per series, pass it as a constant and use: lambda u, p: u.{name}0"
+        )
+    return value if isinstance(value, Param) else number

@@ -1,0 +1,86 @@
+"""A trained physical parameter."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from workbench.data.arrays import as_float64
+from workbench.runtime.errors import WorkbenchError
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def real_array(value: Any, what: str) -> Any:
+    """Float64 on the host, so that it suits either precision, unless JAX is tracing it."""
+    return jnp.asarray(value, float) if is_traced(value) else as_float64(value, what)
+
+
+def finite_array(value: Any, what: str) -> Any:
+    array = real_array(value, what)
+    if not is_traced(array) and not np.isfinite(array).all():
+        raise WorkbenchError(f"{what} must be finite, got {value!r}.")
+    return array
+
+
+class Param(eqx.Module):
+    """A number or array that `fit` trains, starting from `value` and staying within its bounds.
+
+    With `per_series=True`, each series gets a value of its own.
+
+    >>> Param(1, lower=0)
+    Param(1, lower=0)
+    """
+
+    value: Any
+    lower: Any
+    upper: Any
+    per_series: bool = eqx.field(static=True)
+
+    def __init__(
+        self, value: Any, lower: Any = None, upper: Any = None, per_series: bool = False
+    ) -> None:
+        self.value = finite_array(value, "A Param's value")
+        self.lower = self._bound("lower", -np.inf if lower is None else lower)
+        self.upper = self._bound("upper", np.inf if upper is None else upper)
+        self.per_series = bool(per_series)
+        if not (self.lower < self.upper).all():
+            raise WorkbenchError(
+                f"A Param needs lower < upper, got {lower} and {upper}. "
+                "To fix a parameter, give a bare number."
+            )
+        if not is_traced(value) and ((self.value < self.lower) | (self.value > self.upper)).any():
+            raise WorkbenchError(f"{self!r} starts outside its bounds. Start it between them.")
+
+    def _bound(self, side: str, bound: Any) -> np.ndarray:
+        array = as_float64(bound, f"A Param's {side} bound")
+        try:
+            return np.broadcast_to(array, self.value.shape).copy()
+        except ValueError:
+            raise WorkbenchError(
+                f"A Param of shape {self.value.shape} has a {side} bound of shape {array.shape}. "
+                "Give one number, or one for each entry."
+            ) from None
+
+    def __repr__(self) -> str:
+        bounds = (("lower", self.lower), ("upper", self.upper))
+        parts = [show_numbers(self.value)]
+        parts += [
+            f"{side}={show_numbers(bound)}"
+            for side, bound in bounds
+            if isinstance(bound, np.ndarray) and not np.isinf(bound).all()
+        ]
+        return f"Param({', '.join(parts + ['per_series=True'] * self.per_series)})"
+
+
+def show_numbers(value: Any) -> str:
+    if not eqx.is_array_like(value) or is_traced(value):
+        return repr(value)
+    array = np.asarray(value)
+    if array.size > 6:
+        return f"shape {array.shape}, {array.min():.4g} to {array.max():.4g}"
+    return f"{array:.6g}" if array.ndim == 0 else f"[{', '.join(map(show_numbers, array))}]"

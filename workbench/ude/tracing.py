@@ -1,0 +1,128 @@
+"""Trace a model once, before any compilation, to check it and to learn what it reads."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Var
+
+from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
+from workbench.runtime.errors import WorkbenchError, listing, suggest
+from workbench.ude.equations import Equations, size_of
+from workbench.ude.model import UDE, Shape, networks
+from workbench.ude.neural import with_fields
+from workbench.ude.param import is_traced
+
+
+class Trace(NamedTuple):
+    equations: Equations
+    observed: dict[str, Shape]
+    """The quantities that the model can be compared on."""
+    unused: list[str]
+    """Parameters that reach no derivative, observed quantity or initial state."""
+
+
+def trace(model: UDE, signals: Sequence[str]) -> Trace:
+    """`signals` names the inputs, then the constants."""
+    _check_network_inputs(model, signals)
+    arrays, rest = eqx.partition(model, eqx.is_array)
+
+    def everything(t: Any, y: Any, u: Any, arrays: UDE) -> tuple[Any, ...]:
+        equations = Equations(eqx.combine(arrays, rest), tuple(signals))
+        parts = {"rhs": equations.slope, "observe": equations.observe, "initial": equations.start}
+        return tuple(_explained(role, part, t, y, u) for role, part in parts.items())
+
+    size = size_of(model.states)
+    t, y, u = (jax.ShapeDtypeStruct(s, working_dtype()) for s in ((), (size,), (len(signals),)))
+    program, (_, observed, _) = jax.make_jaxpr(everything, return_shape=True)(t, y, u, arrays)
+    t_read, _, _, *leaves_read = _inputs_read(program)
+    read = jax.tree.unflatten(jax.tree.structure(arrays), leaves_read)
+    return Trace(
+        Equations(_without_history(model), tuple(signals), t_read, _fingerprint(program)),
+        {name: value.shape for name, value in observed.items()},
+        [name for name in model.params if not any(jax.tree.leaves(read.params[name]))],
+    )
+
+
+def check_time_precision(equations: Equations, largest: float, span: float, step: float) -> None:
+    """Refuse equations that read a `t` which rounding would blur."""
+    if not equations.reads_time or span == 0:
+        return
+    dtype = working_dtype()
+    resolution = float(np.spacing(dtype.type(largest)))
+    if resolution > min(1e-4 * span, 1e-2 * step):
+        float64 = f", or turn on float64 with {ENABLE_FLOAT64}" if dtype == np.float32 else ""
+        raise WorkbenchError(
+            f"The equations read t, and {dtype} holds times near {largest:.6g} only to "
+            f"{resolution:.2g}, where samples are {step:.3g} apart. Subtract a start time from t"
+            f"{float64}."
+        )
+
+
+def _without_history(model: UDE) -> UDE:
+    """Clear the static fields that do not change the equations, so they force no compilation."""
+    plain = {
+        name: with_fields(network, seed=0, trained=False, scale_given=False)
+        for name, network in networks(model).items()
+    }
+    return with_fields(model, params=model.params | plain, _interpolation=())
+
+
+def _check_network_inputs(model: UDE, signals: Sequence[str]) -> None:
+    known = [*model.states, *signals, "t"]
+    for term, network in networks(model).items():
+        for name in network.inputs:
+            if name not in known:
+                raise WorkbenchError(
+                    f"The network {term!r} reads {name!r}, which is not a state, an input, a "
+                    f"constant or t. {suggest(name, known)}"
+                )
+            if known.count(name) > 1:
+                raise WorkbenchError(
+                    f"The network {term!r} reads {name!r}, but two things among {listing(known)} "
+                    "have that name. Rename the input or constant."
+                )
+
+
+def _explained(role: str, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except WorkbenchError:
+        raise
+    except jax.errors.TracerBoolConversionError as error:
+        raise WorkbenchError(
+            f"{role} makes a Python decision (if, and, or, min, max) on a value that JAX traces. "
+            "Use jnp.where(condition, a, b), jnp.minimum or jnp.maximum."
+        ) from error
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise WorkbenchError(
+            f"{role} passes a value that JAX traces to NumPy, math or float(). "
+            "Use jax.numpy: jnp.sin in place of np.sin or math.sin."
+        ) from error
+    except Exception as error:
+        raise WorkbenchError(
+            f"{role} raised {type(error).__name__}: {error}\nIt is called for one series at one "
+            "time, with each state in its declared shape."
+        ) from error
+
+
+def _inputs_read(program: ClosedJaxpr) -> list[bool]:
+    live = {var for var in program.jaxpr.outvars if isinstance(var, Var)}
+    for equation in reversed(program.jaxpr.eqns):
+        if not live.isdisjoint(equation.outvars):
+            live.update(var for var in equation.invars if isinstance(var, Var))
+    return [var in live for var in program.jaxpr.invars]
+
+
+def _fingerprint(program: ClosedJaxpr) -> object:
+    """JAX caches by a function's identity, and so misses a change to a global that it reads."""
+    if is_traced(program.consts):
+        return object()
+    digest = hashlib.sha256(str(program).encode())
+    for constant in program.consts:
+        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return digest.hexdigest()
