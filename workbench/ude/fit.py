@@ -14,11 +14,13 @@ from workbench.runtime.events import warn
 from workbench.runtime.progress import Job, Progress, Stop, run
 from workbench.ude.fitting import start
 from workbench.ude.fitting.choice import choose
+from workbench.ude.fitting.descent import Step
+from workbench.ude.fitting.held_out import HeldOut
 from workbench.ude.fitting.method import Score, Status
-from workbench.ude.fitting.monitor import HeldOut
-from workbench.ude.fitting.own_unknowns import estimate
+from workbench.ude.fitting.own_unknowns import estimate, estimate_new
 from workbench.ude.fitting.problem import Problem, require_dataset
-from workbench.ude.fitting.schedule import Sampling, Schedule, Step
+from workbench.ude.fitting.sampling import Sampler
+from workbench.ude.fitting.schedule import Schedule
 from workbench.ude.fitting.unknowns import Unknowns
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE, require_model
@@ -112,8 +114,8 @@ def fit_job(
     warnings = _check_fittable(problem)
     choice = choose(problem, method, batch_size, learning_rate)
     limit = max_steps or choice.max_steps
-    sampling = Sampling(choice.batch_size, resample, window, whole_number("seed", seed, least=0))
-    schedule = Schedule(problem, choice.method, sampling, limit)
+    sampler = Sampler(problem, choice.batch_size, resample, whole_number("seed", seed, least=0))
+    schedule = Schedule(problem, choice.method, sampler, window, limit)
     held_out = None if validate is None else _held_out(schedule, validate, window, seed)
     for message in warnings:
         warn(message)
@@ -145,8 +147,8 @@ def fit_job(
     except Stop:
         status = Status.STOPPED
 
-    schedule.finish()
-    score, notes, held_out_loss = schedule.score, choice.notes + warnings, None
+    schedule.descent.keep_best()
+    score, notes, held_out_loss = schedule.descent.score, choice.notes + warnings, None
     if held_out:
         last = held_out.check(len(history), score)
         held_out_loss, best = last.loss, held_out.best
@@ -159,7 +161,7 @@ def fit_job(
         warn(message)
     fitted, params = _fitted(schedule)
     table = pd.DataFrame(history).astype({"held_out": float})
-    used = int(schedule.series_used.sum())
+    used = int(schedule.descent.series_used.sum())
     return Fit(
         fitted,
         params,
@@ -250,7 +252,7 @@ def _fitted(schedule: Schedule) -> tuple[UDE, dict[str, Any]]:
     group = problem.unknowns.per_series
     if len(group):  # Series outside the last sample still hold older estimates, or none.
         windows = Windows.cut(problem.data, np.arange(len(problem.data)), schedule.window)
-        schedule.estimate_new(windows)
+        estimate_new(problem, windows, schedule.shortest)
         estimate(problem, windows, schedule.window, iterations=10)
     model = _snapshot(problem, np.median(problem.per_series, axis=0))
     initial = {

@@ -149,15 +149,10 @@ def rebuilt(network: Neural, input_shapes: tuple[tuple[int, ...], ...], width: i
 def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     # NumPy's generator needs no compilation, and gives the same weights in either precision.
     rng = np.random.default_rng(seed)
-    layers = [
-        (
-            rng.uniform(-1, 1, (fan_in, fan_out)) / fan_in**0.5,
-            rng.uniform(-1, 1, fan_out) / fan_in**0.5,
-        )
-        for fan_in, fan_out in pairwise(sizes)
-    ]
-    weights, biases = zip(*layers, strict=True)
-    return weights, biases
+    weights = [rng.normal(size=shape) / shape[0] ** 0.5 for shape in pairwise(sizes)]
+    # Random biases spread the units' bends over the range of a standardised input.
+    biases = [rng.normal(size=size) for size in sizes[1:-1]]
+    return (*weights[:-1], weights[-1] / 2), (*biases, np.zeros(sizes[-1]))
 
 
 def _product(x: jax.Array, weight: Any) -> jax.Array:

@@ -4,7 +4,8 @@ import numpy as np
 import scipy.linalg
 
 from workbench.ude.fitting.method import Score, Status, Tolerance
-from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping
+from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping, own_gain
+from workbench.ude.fitting.own_unknowns import rounding_noise
 from workbench.ude.fitting.problem import Point, Problem
 from workbench.ude.fitting.sweep import Derivatives, sweep
 from workbench.ude.fitting.unknowns import Kind
@@ -19,6 +20,7 @@ class GaussNewton:
     """Minimises `mean squared residual + penalty × |network weights|²`."""
 
     derivatives = Derivatives.ALL
+    monotone = True
     steps_per_check = 1
     patience = 4
 
@@ -47,14 +49,20 @@ class GaussNewton:
             gain += self._penalty * (
                 _squared(self._weights(self._point)) - _squared(self._weights(trial))
             )
+            if gain > 0:
+                # What new series gain by settling their own unknowns can hide a bad shared step.
+                before = own_gain(self._problem, self._windows, self._point, here) / here.measured
+                after = own_gain(self._problem, self._windows, trial, there) / here.measured
+                if after < before / 10 and expected - before > rounding_noise(here.loss):
+                    gain, expected = gain - before + after, expected - before
             self._expected, self._moved = expected, gain > 0
             agreement = min(gain / max(expected, 1e-300), 1)
             self._at_trust_limit |= not agreement > 0.75
             if self._moved:
                 self._point, self._here, self._gains = trial, there, [self._gains[-1], gain]
                 self._problem.keep(self._windows, trial)
-                # Nielsen's rule, but quicker to trust a step that did as expected.
-                shrink = max(0.1, 1 - (2 * agreement - 1) ** 3)
+                # Nielsen's rule, but quicker until the first disappointment.
+                shrink = max(1 / 3 if self._at_trust_limit else 0.1, 1 - (2 * agreement - 1) ** 3)
                 self._damping, self._growth = max(self._damping * shrink, least_damping()), 2.0
             else:
                 self._damping, self._growth = self._damping * self._growth, self._growth * 2
@@ -120,7 +128,7 @@ class GaussNewton:
         step = np.zeros(len(trained))
         step[trained] = -rate * _solve_definite(matrix + np.diag(diagonal), gradient[trained])
         expected = -2 * gradient @ step - step[trained] @ matrix @ step[trained]
-        return step, expected + (reduced.window_gain.sum() + reduced.series_gain.sum()) / count
+        return step, expected + reduced.own_gain / count
 
     def _damping_scale(self) -> np.ndarray:
         """Each parameter's own curvature, but one value for all weights, which share a scale."""

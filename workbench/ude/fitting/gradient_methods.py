@@ -50,6 +50,7 @@ def slope_at(problem: Problem, windows: Windows, point: Point, trained: np.ndarr
 
 class OptaxDescent:
     derivatives = Derivatives.NONE
+    monotone = False
     steps_per_check = 20
     patience = 4
 
@@ -88,6 +89,7 @@ class OptaxDescent:
 
 class LimitedMemoryBfgs:
     derivatives = Derivatives.NONE
+    monotone = True
     steps_per_check = 5
     patience = 3
 

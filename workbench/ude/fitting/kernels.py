@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from workbench.ude.equations import Equations, join
+from workbench.ude.equations import Equations, join, slices
 from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, Block
 
 _HIGHEST = jax.lax.Precision.HIGHEST
@@ -196,7 +196,7 @@ def linearise(
     Gives the states and sensitivity after the block, the path, JᵀJ summed over the lanes, and
     each lane's rows of JᵀJ for its own unknowns.
     """
-    shared = system.shared_leaves()
+    shared, model = system.shared_leaves(), system.equations.model
     count, columns = y.shape[1], sensitivity.shape[-1]
     own = count + lanes.per_series.shape[1]
 
@@ -219,12 +219,18 @@ def linearise(
         observed = _observe(equations, y, lane, row)
         return join(observed[name] for name in system.measured)
 
+    def measured_sensitivity(y: jax.Array, sensitivity: jax.Array, row: Block) -> jax.Array:
+        if model.observe is not None:
+            return chained(measure)(y, sensitivity, lanes, row)[1]
+        places = slices(model.states)
+        return jnp.concatenate([sensitivity[:, places[name]] for name in system.measured], axis=1)
+
     compare = _on_lanes(system, eqx.Partial(_compare, system), shared)
 
     def advance_row(carry: tuple[Any, Any], row: Block) -> Any:
         path = compare(carry[0], lanes, row)
         weight = row.weight[..., None]
-        jacobian = jnp.where(weight > 0, chained(measure)(*carry, lanes, row)[1], 0) * weight
+        jacobian = jnp.where(weight > 0, measured_sensitivity(*carry, row), 0) * weight
         jacobian = jnp.where(jnp.arange(columns) == columns - 1, path.residual[..., None], jacobian)
         return chained(_step)(*carry, lanes, row), (path, jacobian * column_scale)
 
@@ -236,11 +242,7 @@ def linearise(
         own_rows += jnp.einsum("rlmi,rlmj->lij", jacobian[..., :own], jacobian, precision=_HIGHEST)
         return (*state, gram, own_rows), path
 
-    state = (
-        chained(_start)(y, sensitivity, lanes, None)
-        if system.equations.model.initial
-        else (y, sensitivity)
-    )
+    state = chained(_start)(y, sensitivity, lanes, None) if model.initial else (y, sensitivity)
     sums = jnp.zeros((columns, columns)), jnp.zeros((len(y), own, columns))
     like = jax.eval_shape(compare, y, lanes, _rows(block, 0))
     (y, sensitivity, gram, own_rows), path = _run_chunks(

@@ -47,6 +47,8 @@ class Tolerance(NamedTuple):
 class Method(Protocol):
     derivatives: Derivatives
     """The cheapest sweep that this method compiles in any case."""
+    monotone: bool
+    """Whether each step lowers the loss on its own windows."""
     steps_per_check: int
     """How many steps cost about as much as measuring the loss on other series."""
     patience: int

@@ -4,6 +4,7 @@ Windows touch each other only through the parameters. So each window's initial s
 by a Schur complement, then each series' own parameters, which leaves one small system.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ class Reduced:
         gram -= _summed_product(by_series[..., q:], self._series_response)
         self.series_gain = (by_series[..., -1] * self._series_response[..., -1]).sum(axis=1)
         """How much more each series' cost falls by moving its own parameters too."""
+        self.own_gain = float(self.window_gain.sum() + self.series_gain.sum())
         self.matrix, self.gradient = gram[:-1, :-1], gram[:-1, -1]
 
     def completed(self, shared_step: np.ndarray) -> Point:
@@ -79,6 +81,13 @@ class Reduced:
         pull = np.einsum("wij,j->wi", self._rows[:, :n, n + q :], tail)
         pull += np.einsum("wij,wj->wi", self._rows[:, :n, n : n + q], series_step[self._owner])
         return Point(shared_step, series_step, -np.einsum("wij,wj->wi", self._state_inverse, pull))
+
+
+def own_gain(problem: Problem, windows: Windows, point: Point, here: Sweep) -> float:
+    """How much the cost should fall by moving only initial states and per-series parameters."""
+    own = here.own_rows.shape[1]
+    alone = replace(here, shared=0.0, own_rows=here.own_rows[..., [*range(own), -1]])
+    return Reduced(problem, windows, point, alone, 0.0).own_gain
 
 
 def _damped_inverse(

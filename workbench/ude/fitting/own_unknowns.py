@@ -84,3 +84,11 @@ def estimate(problem: Problem, windows: Windows, shortest: int, iterations: int)
     for length in growing_lengths(shortest, int(windows.lengths.max())):
         point = settle(problem, windows.shortened(length), point, iterations)
     problem.keep(windows, point)
+
+
+def estimate_new(problem: Problem, windows: Windows, shortest: int) -> None:
+    """`estimate` the series that have only a first guess, unless that will do."""
+    if not problem.has_own_guess and windows.length > shortest:
+        new = np.isin(windows.series, windows.series[~problem.estimated[windows.first]])
+        if new.any():
+            estimate(problem, windows[new], shortest, iterations=4)

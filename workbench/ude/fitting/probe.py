@@ -60,11 +60,12 @@ def probe(problem: Problem, rows: np.ndarray, *, with_effects: bool = False) -> 
     )
     tangents = by_state, by_series, list(by_shared.values())
 
-    parts = []
+    parts, offsets = [], problem.data.offsets
     for chunk in np.split(rows, range(_POINTS, len(rows), _POINTS)):
         padded = np.resize(chunk, _POINTS)
         points = [values.astype(dtype) for values in arguments_at(problem, padded)]
-        found = _probe(system, tangents, np.isin(padded, problem.data.offsets), *points)
+        opens_series = offsets[np.searchsorted(offsets, padded)] == padded
+        found = _probe(system, tangents, opens_series, *points)
         parts.append(
             [
                 np.asarray(x)[: len(chunk) if with_effects or i < 3 else 0]

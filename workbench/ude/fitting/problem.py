@@ -11,7 +11,7 @@ from workbench.runtime.devices import working_dtype
 from workbench.runtime.errors import DataError, suggest
 from workbench.ude.equations import size_of, slices
 from workbench.ude.fitting.kernels import System
-from workbench.ude.fitting.unknowns import Unknowns
+from workbench.ude.fitting.unknowns import Unknowns, is_real_array
 from workbench.ude.fitting.windows import Grid, Windows
 from workbench.ude.model import UDE
 from workbench.ude.tracing import check_time_precision, trace
@@ -87,14 +87,10 @@ class Problem:
         )
 
     def system(self, shared: np.ndarray, *, differentiate_shared: bool = True) -> System:
-        """The equations at the values `shared`, with their arrays on the device."""
+        """The equations at the values `shared`."""
         unknowns = self.unknowns
         leaves = unknowns.shared.scatter(shared, unknowns.leaves)
-        arrays = {
-            i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | jax.Array)
-        }
-        for index, leaf in jax.device_put({i: _in_precision(a) for i, a in arrays.items()}).items():
-            leaves[index] = leaf
+        leaves = [np.asarray(x, working_dtype()) if is_real_array(x) else x for x in leaves]
         return System(
             jax.tree.unflatten(jax.tree.structure(self.trace.equations), leaves),
             tuple(slot.leaf for slot in unknowns.shared.slots if differentiate_shared),
@@ -134,11 +130,6 @@ def require_dataset(role: str, data: Any) -> None:
             f"{role} must be a Dataset, got {type(data).__name__}. "
             "Make one with read_table or Dataset.from_arrays."
         )
-
-
-def _in_precision(array: Any) -> Any:
-    is_real = jax.dtypes.issubdtype(array.dtype, np.floating)
-    return np.asarray(array, working_dtype()) if is_real else array
 
 
 def _interpolated_as(data: Dataset, kinds: dict[str, str]) -> Dataset:

@@ -30,9 +30,11 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
         solved = coarse.solved & fine.solved
         rows = solved.repeat(windows.lengths)
         change = coarse.path.residual[rows].astype(np.float64) - fine.path.residual[rows]
-        count = max(fine.count[solved].sum(), 1)
-        error, residual = np.sqrt([(change**2).sum() / count, fine.cost[solved].sum() / count])
-        accurate = good_enough(error, _SHARE_OF_RESIDUAL * min(residual, 1), problem.level)
+        # A window far from its data is judged by its own size.
+        size = np.maximum(fine.cost / fine.count.clip(min=1), 1).repeat(windows.lengths)[rows]
+        error = np.sqrt(((change**2).sum(axis=1) / size).sum() / fine.measured)
+        share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
+        accurate = good_enough(error, share * min(np.sqrt(fine.loss), 1), problem.level)
         if accurate and (
             solved.all() or not _finer_steps_help(problem, windows[~solved], derivatives)
         ):

@@ -80,7 +80,7 @@ class _Sweeper:
         self.derivatives, self.dtype = derivatives, working_dtype()
         self.steps = problem.grid.first_steps(problem.level, halved)
         unknowns, states = problem.unknowns, point.starts.shape[1]
-        with_shared = derivatives in {Derivatives.GRADIENT, Derivatives.ALL}
+        with_shared = derivatives != Derivatives.OWN
         self.system = problem.system(point.shared, differentiate_shared=with_shared)
         self.own, self.lanes = states + len(unknowns.per_series), windows.lanes
 
@@ -94,7 +94,7 @@ class _Sweeper:
                 np.clip(_MOST_SENSITIVITIES_PER_TILE // (states * len(scale)), 1, self.lanes)
             )
             seed = np.tile(np.eye(states, len(scale), dtype=self.dtype), (self.lanes, 1, 1))
-            self.column_scale, self.seed = jax.device_put((scale.astype(self.dtype), seed))
+            self.column_scale, self.seed = scale.astype(self.dtype), jax.device_put(seed)
             own_rows = np.zeros((len(windows), self.own, len(scale)), self.dtype)
         widths = states, size_of(problem.trace.observed), problem.target.shape[1]
         path = kernels.Path(*(np.empty((windows.offsets[-1], n), self.dtype) for n in widths))

@@ -95,7 +95,7 @@ class Unknowns:
             elif isinstance(owner, Neural):
                 if path[2].name in {"weights", "biases"}:
                     self.shared.add(index, label, Kind.NETWORK, leaf, -np.inf, np.inf)
-            elif isinstance(owner, eqx.Module) and _is_real_array(leaf):
+            elif isinstance(owner, eqx.Module) and is_real_array(leaf):
                 self.shared.add(index, label, Kind.MODULE, leaf, -np.inf, np.inf)
         self.adopt(model)
 
@@ -118,5 +118,5 @@ class Unknowns:
         return jax.tree.unflatten(self._structure, leaves)
 
 
-def _is_real_array(leaf: Any) -> bool:
+def is_real_array(leaf: Any) -> bool:
     return eqx.is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating)

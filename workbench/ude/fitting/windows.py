@@ -28,26 +28,35 @@ class Windows:
     series: np.ndarray
     first: np.ndarray
     end: np.ndarray
+    length: int
+    """The most samples that a window may have."""
     lanes: int
     """How many windows a block holds."""
 
     @staticmethod
     def cut(data: Dataset, series: np.ndarray, length: int) -> "Windows":
-        counts = -(-data.lengths[series] // length)
-        owner = np.repeat(series, counts)
-        first = data.offsets[owner] + length * row_ranges(0 * counts, counts)
-        end = np.minimum(first + length, data.offsets[owner + 1])
+        whole = Windows(series, data.offsets[series], data.offsets[series + 1], length, 32)
+        windows = whole.recut(np.full(len(series), length))
         # Each width is compiled, so there are only two.
-        return Windows(owner, first, end, 4 if max(len(data), len(owner) // 4) <= 4 else 32)
+        return replace(windows, lanes=4) if len(data) <= 4 and len(windows) <= 16 else windows
+
+    def recut(self, lengths: np.ndarray) -> "Windows":
+        """Cut each window into parts of at most its entry in `lengths`."""
+        counts = -(-self.lengths // lengths)
+        parts, size = self[np.arange(len(self)).repeat(counts)], lengths.repeat(counts)
+        first = parts.first + size * row_ranges(0 * counts, counts)
+        return replace(parts, first=first, end=np.minimum(first + size, parts.end))
 
     def __len__(self) -> int:
         return len(self.series)
 
     def __getitem__(self, index: np.ndarray) -> "Windows":
-        return Windows(self.series[index], self.first[index], self.end[index], self.lanes)
+        return replace(
+            self, series=self.series[index], first=self.first[index], end=self.end[index]
+        )
 
     def shortened(self, length: int) -> "Windows":
-        return replace(self, end=np.minimum(self.end, self.first + length))
+        return replace(self, end=np.minimum(self.end, self.first + length), length=length)
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The loss on a fixed set of series, measured the same way at every step."""
+"""The loss on held-out series, measured the same way at every step."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,10 @@ import numpy as np
 from workbench.ude.fitting.method import Score
 from workbench.ude.fitting.own_unknowns import estimate, settle
 from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.sampling import WATCHED_SERIES
 from workbench.ude.fitting.sweep import Derivatives, sweep
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE
-
-MONITORED_SERIES = 128
-
-
-def training_score(problem: Problem, windows: Windows) -> Score:
-    point = settle(problem, windows, problem.point(windows), iterations=2)
-    problem.keep(windows, point)
-    return Score.of(sweep(problem, windows, point, Derivatives.NONE), windows)
 
 
 class Candidate(NamedTuple):
@@ -35,7 +28,7 @@ class HeldOut:
     ) -> None:
         self._problem, self._training, self._shortest = problem, training, shortest
         series = np.random.default_rng(seed).permutation(np.flatnonzero(problem.measured_values()))
-        self._windows = Windows.cut(problem.data, np.sort(series[:MONITORED_SERIES]), length)
+        self._windows = Windows.cut(problem.data, np.sort(series[:WATCHED_SERIES]), length)
         self._guess = problem.point(self._windows)
         self.best = Candidate(
             Score(len(series) + 1, np.inf), Score(0, np.inf), 0, problem.unknowns.snapshot()

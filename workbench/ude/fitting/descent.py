@@ -1,0 +1,127 @@
+"""Take steps at one window length until they stop paying."""
+
+from collections.abc import Generator, Iterator
+from itertools import count
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from workbench.runtime.errors import WorkbenchError
+from workbench.ude.fitting.gradient_methods import downhill_gain
+from workbench.ude.fitting.method import Method, Score, Status, Tolerance
+from workbench.ude.fitting.own_unknowns import estimate_new, settle
+from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.sampling import Sampler
+from workbench.ude.fitting.sweep import Derivatives, sweep
+from workbench.ude.fitting.windows import Windows
+
+# Noisy steps cannot resolve a finer change than this share of the loss.
+_PLATEAU = 2e-3
+_LEAST_RATE, _LEAST_ROUGH_RATE = 1 / 200, 1 / 3
+
+
+class Step(NamedTuple):
+    score: Score
+    series: int
+    window: int
+
+
+Steps: TypeAlias = Generator[Step, None, Status]
+
+
+class Descent:
+    def __init__(self, problem: Problem, method: Method, sampler: Sampler, shortest: int) -> None:
+        self._problem, self._method, self._sampler = problem, method, sampler
+        self._shortest = shortest
+        self.noisy = sampler.minibatches or not method.monotone
+        """Whether progress must be judged on a watched sample, and not step by step."""
+        self.score = Score(0, np.inf)
+        """Of the present model, on the latest fixed or watched sample."""
+        self.series_used = np.zeros(len(problem.data), bool)
+        self._best: tuple[Score, np.ndarray, Windows] | None = None
+
+    def run(self, windows: Windows, tolerance: Tolerance, limit: int | None) -> Steps:
+        """Descend on `windows`, or on minibatches while watching them. A `limit` means roughly."""
+        numbers = count(1) if limit is None else iter(range(1, limit + 1))
+        if self.noisy:
+            status = yield from self._until_plateau(windows, tolerance, numbers, limit is None)
+            self.keep_best()
+            return status
+        self._method.load(windows)
+        for _ in numbers:
+            step = self._step(windows, 1.0)
+            self.score = step.score
+            yield step
+            if verdict := self._method.verdict(tolerance):
+                return verdict
+        return Status.OUT_OF_STEPS
+
+    def keep_best(self) -> None:
+        """Go back to the best model of a noisy descent, if the last one is clearly worse."""
+        if self._best is not None:
+            (best, values, windows), self._best = self._best, None
+            self.score = self._watch(windows)
+            if best.beats(self.score, _PLATEAU):
+                self._problem.unknowns.values = values
+                self.score = self._watch(windows)
+
+    def _until_plateau(
+        self, watched: Windows, tolerance: Tolerance, numbers: Iterator[int], to_the_end: bool
+    ) -> Steps:
+        """Halve the step length whenever the loss on `watched` stops falling."""
+        problem, method = self._problem, self._method
+        self.score = milestone = self._watch(watched)
+        self._best = self.score, problem.unknowns.values, watched
+        rate, waited, windows = 1.0, 0, watched
+        for number in numbers:
+            if self._sampler.minibatches:
+                windows = Windows.cut(problem.data, next(self._sampler.batches), watched.length)
+                estimate_new(problem, windows, self._shortest)
+            if self._sampler.minibatches or number == 1:
+                method.load(windows)
+            yield self._step(windows, rate)
+            if number % method.steps_per_check:
+                continue
+            self.score, waited = self._watch(watched), waited + 1
+            if self.score.beats(self._best[0]):
+                self._best = self.score, problem.unknowns.values, watched
+            fall = max(_PLATEAU * milestone.loss, tolerance.at(milestone.loss))
+            if self.score.beats(
+                milestone, fall / milestone.loss if 0 < milestone.loss < np.inf else 0
+            ):
+                milestone, waited = self.score, 0
+            elif waited >= (method.patience if to_the_end else 2):
+                if self._best[0].beats(self.score, 0.5):  # It is diverging, not just noisy.
+                    problem.unknowns.values = self._best[1]
+                rate, waited = rate / 2, 0
+                if not to_the_end and rate < _LEAST_ROUGH_RATE:
+                    return Status.CONVERGED
+                if rate < _LEAST_RATE:
+                    self.keep_best()
+                    return self._plateau_status(watched)
+        return Status.OUT_OF_STEPS
+
+    def _plateau_status(self, watched: Windows) -> Status:
+        problem = self._problem
+        left = downhill_gain(problem, watched, np.ones(len(problem.unknowns.shared), bool))
+        # Any part of the data offers a little gain, by chance.
+        chance = 10 / np.count_nonzero(~np.isnan(problem.target[watched.rows]))
+        enough = Tolerance(0.02 + chance * self._sampler.minibatches, 1e-6).at(self.score.loss)
+        return Status.CONVERGED if left < enough else Status.STALLED
+
+    def _watch(self, windows: Windows) -> Score:
+        problem = self._problem
+        point = settle(problem, windows, problem.point(windows), iterations=2)
+        problem.keep(windows, point)
+        return Score.of(sweep(problem, windows, point, Derivatives.NONE), windows)
+
+    def _step(self, windows: Windows, rate: float) -> Step:
+        score = self._method.step(rate)
+        if not self.series_used.any() and not np.isfinite(score.loss):
+            raise WorkbenchError(
+                "With the starting values, every series blows up or turns to NaN within "
+                f"{windows.length} samples. Check the signs and sizes in params, guard square "
+                "roots and logarithms, or pass a shorter window."
+            )
+        self.series_used[windows.series] = True
+        return Step(score, len(windows.distinct_series), windows.length)

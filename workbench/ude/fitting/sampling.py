@@ -1,0 +1,55 @@
+"""Which series each step sees."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.windows import Windows
+
+FEW_SERIES = 32
+WATCHED_SERIES = 128
+_VALUES_PER_UNKNOWN = 16
+_GROWTH = 4
+
+
+class Sampler:
+    """Samples are the first few of one random order, so each contains every smaller one."""
+
+    def __init__(self, problem: Problem, batch_size: int | None, resample: bool, seed: int) -> None:
+        self._data, self._rng = problem.data, np.random.default_rng(seed)
+        values = problem.measured_values()
+        # A sample of series with nothing measured would look like a perfect fit.
+        self._order = self._rng.permutation(np.flatnonzero(values))
+        self._batch_size = min(batch_size or len(self._order), len(self._order))
+        self.minibatches = resample and self._batch_size < len(self._order)
+        if self.minibatches:
+            self.sizes = [WATCHED_SERIES]
+        elif batch_size:
+            self._order = self._order[:batch_size]
+            self.sizes = [self._batch_size]
+        else:
+            needed = _VALUES_PER_UNKNOWN * len(problem.unknowns.shared)
+            enough = int(np.searchsorted(np.cumsum(values[self._order]), needed)) + 1
+            self.sizes = list(_growing(max(FEW_SERIES, enough), len(self._order)))
+        self.batches = self._batches()
+
+    def first(self, size: int, length: int) -> Windows:
+        return Windows.cut(self._data, np.sort(self._order[:size]), length)
+
+    def _batches(self) -> Iterator[np.ndarray]:
+        """Pass after pass over the series, each in a new order."""
+        size, waiting = self._batch_size, np.empty(0, int)
+        while True:
+            if len(waiting) < size:
+                shuffled = self._rng.permutation(self._order)
+                waiting = np.append(waiting, shuffled[~np.isin(shuffled, waiting)])
+            yield np.sort(waiting[:size])
+            waiting = waiting[size:]
+
+
+def _growing(size: int, total: int) -> Iterator[int]:
+    while 2 * size <= total:
+        yield size
+        size *= _GROWTH
+    yield total
