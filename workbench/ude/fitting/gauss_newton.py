@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.linalg
 
+from workbench.ude.fitting import rehearsal
 from workbench.ude.fitting.method import Score, Status, Tolerance
 from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping, own_gain
 from workbench.ude.fitting.own_unknowns import rounding_noise
@@ -53,7 +54,7 @@ class GaussNewton:
                 # What new series gain by settling their own unknowns can hide a bad shared step.
                 before = own_gain(self._problem, self._windows, self._point, here) / here.measured
                 after = own_gain(self._problem, self._windows, trial, there) / here.measured
-                if after < before / 10 and expected - before > rounding_noise(here.loss):
+                if after < before / 2 and expected - before > rounding_noise(here.loss):
                     gain, expected = gain - before + after, expected - before
             self._expected, self._moved = expected, gain > 0
             agreement = min(gain / max(expected, 1e-300), 1)
@@ -74,11 +75,13 @@ class GaussNewton:
             return Status.STALLED
         enough = tolerance.at(self._here.loss)
         latest = self._gains[-1] if self._moved else self._expected
-        if latest < enough:
-            # Small steps may only reflect heavy damping, so ask what lighter damping promises.
-            if self._promise(least_damping()) < enough:
+        if latest < 100 * enough:
+            # Small steps may only reflect heavy damping, so ask what the lightest would promise.
+            negligible = enough if latest < enough else tolerance.relative * self._here.loss
+            if self._promise(least_damping()) < negligible:
                 return Status.CONVERGED
-            crawling = self._at_trust_limit and (max(self._gains) < enough or not self._moved)
+            # In a curved valley, that promise cannot be kept.
+            crawling = self._at_trust_limit and (max(self._gains) if self._moved else latest) < enough
             if crawling and self._promise(min(self._damping, 1e-2)) < 10 * enough:
                 return Status.CONVERGED
         return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
@@ -90,11 +93,28 @@ class GaussNewton:
                 if self._moved and self._is_weight.any():
                     self._update_penalty(reduced)
                 step, expected = self._solve(reduced, self._damping, rate)
-                return reduced.completed(step), expected
+                bent = self._rehearsed(step, expected - reduced.own_gain / self._here.measured)
+                if bent is not None:  # It has the effect that `step` was meant to have.
+                    return reduced.completed(step)._replace(shared=bent), expected
+                self._damping, self._at_trust_limit = self._damping * 3, True
             except np.linalg.LinAlgError:  # Rounding has left the matrix slightly indefinite.
                 self._damping *= 10
-                if self._damping > _RUNAWAY_DAMPING:
-                    return reduced.completed(np.zeros(len(self._trained))), np.inf
+            if self._damping > _RUNAWAY_DAMPING:
+                return reduced.completed(np.zeros(len(self._trained))), np.inf
+
+    def _rehearsed(self, step: np.ndarray, expected: float) -> np.ndarray | None:
+        noise = float(rounding_noise(self._here.loss))
+        if len(self._windows) < rehearsal.FEWEST_WINDOWS or expected < noise:
+            return step
+
+        def correction(gram: np.ndarray) -> np.ndarray:
+            trained, step = np.flatnonzero(self._trained), np.zeros(len(self._trained))
+            matrix = gram[np.ix_(trained, trained)] + np.diag(self._damping * self._damping_scale())
+            step[trained] = -_solve_definite(matrix, gram[trained, -1])
+            return step
+
+        allowed = expected / 8 + noise
+        return rehearsal.rehearse(self._problem, self._windows, self._here, step, allowed, correction)
 
     def _promise(self, damping: float) -> float:
         reduced = self._reduced(damping)

@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from workbench.runtime.compilation import quick_jit
 from workbench.ude.equations import Equations, join, slices
 from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, Block
 
@@ -137,7 +138,7 @@ def _run_chunks(
     return carry, jax.tree.map(lambda array: array.reshape(BLOCK_ROWS, *array.shape[2:]), path)
 
 
-@eqx.filter_jit
+@quick_jit
 def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) -> tuple[Any, Path]:
     """The states after the block, and the path through it."""
     shared = system.shared_leaves()
@@ -151,7 +152,7 @@ def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) ->
     return _run_chunks(lambda y, chunk: jax.lax.scan(advance, y, chunk), y, block, chunks, like)
 
 
-@eqx.filter_jit
+@quick_jit
 def pull_back(
     system: System, adjoint: Any, y: Any, states: Any, lanes: Lanes, block: Block, chunks: Any
 ) -> tuple[Any, Any]:
@@ -181,7 +182,7 @@ def pull_back(
     return adjoint, join(jax.tree.map(jnp.add, gradient, through_start))
 
 
-@eqx.filter_jit
+@quick_jit
 def linearise(
     system: System,
     column_scale: Any,

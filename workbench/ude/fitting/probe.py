@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from workbench.runtime.devices import working_dtype
+from workbench.runtime.compilation import quick_jit
 from workbench.ude.equations import join, slices
 from workbench.ude.fitting.kernels import System
 from workbench.ude.fitting.problem import Problem
@@ -87,7 +88,7 @@ def arguments_at(problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, ...]:
     return problem.data.t[rows], problem.states[rows], u, problem.per_series[series]
 
 
-@eqx.filter_jit
+@quick_jit
 def _probe(system: System, tangents: Any, *points: Any) -> Probe:
     shared = system.shared_leaves()
 

@@ -61,10 +61,10 @@ def sweep(
     point: Point,
     derivatives: Derivatives,
     *,
-    halved: bool = False,
+    halved: bool = False, aim: np.ndarray | None = None
 ) -> Sweep:
-    """With `halved`, every step of the problem's grid is cut in two."""
-    return _Sweeper(problem, windows, point, derivatives, halved).run()
+    """`halved` cuts each step of the grid in two. `aim` is a residual to count as zero."""
+    return _Sweeper(problem, windows, point, derivatives, halved, aim).run()
 
 
 class _Sweeper:
@@ -74,8 +74,9 @@ class _Sweeper:
         windows: Windows,
         point: Point,
         derivatives: Derivatives,
-        halved: bool,
+        halved: bool, aim: np.ndarray | None
     ) -> None:
+        self.aim = aim
         self.problem, self.windows, self.point = problem, windows, point
         self.derivatives, self.dtype = derivatives, working_dtype()
         self.steps = problem.grid.first_steps(problem.level, halved)
@@ -157,21 +158,26 @@ class _Sweeper:
         for packed in problem.grid.blocks(first, windows.end[padded], self.steps):
             block, chunks = packed.block, packed.chunks
             block.weight[:, used:] = 0
+            samples = np.nonzero(packed.at_sample[:, :used])
+            rows = windows.offsets[members][samples[1]] + packed.sample[samples]
+            if self.aim is not None:
+                block.target[samples] += self.aim[rows] * problem.spread
             if linear:
-                y, sensitivity, path, gram, rows = kernels.linearise(
+                y, sensitivity, path, gram, own = kernels.linearise(
                     self.system, self.column_scale, y, sensitivity, lanes, block, chunks
                 )
                 share = share + np.asarray(gram)[self.own :, self.own :].astype(np.float64)
-                own_rows = own_rows + np.asarray(rows)[:used].astype(np.float64)
+                own_rows = own_rows + np.asarray(own)[:used].astype(np.float64)
             else:
                 start = y
                 y, path = kernels.simulate(self.system, y, lanes, block, chunks)
                 if self.derivatives == Derivatives.GRADIENT:
                     tape.append((start, path.states, lanes, block, chunks))
-            path = kernels.Path(*map(np.asarray, path))
+            path = kernels.Path(*(np.asarray(part)[: len(packed.sample)] for part in path))
             cost += np.einsum("rlm,rlm->l", path.residual, path.residual, dtype=np.float64)
-            count += np.count_nonzero(block.weight, axis=(0, 2))
-            self._record(path, packed, members)
+            count += np.count_nonzero(block.weight[: len(packed.sample)], axis=(0, 2))
+            for whole, part in zip(self.result.path, path, strict=True):
+                whole[rows] = part[samples]
             lanes = lanes._replace(opens_series=np.zeros(self.lanes, bool))
         adjoint = np.zeros(y.shape, self.dtype)
         for entry in reversed(tape):
@@ -180,8 +186,3 @@ class _Sweeper:
         self.result.count[members] = count[:used]
         return cost[:used], share, own_rows if linear else None
 
-    def _record(self, path: kernels.Path, packed: Packed, members: np.ndarray) -> None:
-        row, lane = np.nonzero(packed.at_sample[:, : len(members)])
-        position = self.windows.offsets[members][lane] + packed.sample[row, lane]
-        for whole, part in zip(self.result.path, path, strict=True):
-            whole[position] = part[row, lane]
