@@ -50,7 +50,7 @@ class GaussNewton:
             gain += self._penalty * (
                 _squared(self._weights(self._point)) - _squared(self._weights(trial))
             )
-            if gain > 0:
+            if gain > 0 and self._gains[-1] == np.inf:
                 # What new series gain by settling their own unknowns can hide a bad shared step.
                 before = own_gain(self._problem, self._windows, self._point, here) / here.measured
                 after = own_gain(self._problem, self._windows, trial, there) / here.measured
