@@ -83,7 +83,7 @@ class Solution(eqx.Module):
         """Draw the series at the given positions, by default the first few, and any measurements."""
         from workbench.ui.plots import plot_solution
 
-        return plot_solution(self, self._data, series)
+        return plot_solution(self, self._data, self._warmup, series)
 
     def _summary(self) -> Summary:
         rows = [("quantities", ", ".join(self.y))]

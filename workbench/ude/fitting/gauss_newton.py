@@ -81,7 +81,9 @@ class GaussNewton:
             if self._promise(least_damping()) < negligible:
                 return Status.CONVERGED
             # In a curved valley, that promise cannot be kept.
-            crawling = self._at_trust_limit and (max(self._gains) if self._moved else latest) < enough
+            crawling = (
+                self._at_trust_limit and (max(self._gains) if self._moved else latest) < enough
+            )
             if crawling and self._promise(min(self._damping, 1e-2)) < 10 * enough:
                 return Status.CONVERGED
         return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
@@ -114,7 +116,9 @@ class GaussNewton:
             return step
 
         allowed = expected / 8 + noise
-        return rehearsal.rehearse(self._problem, self._windows, self._here, step, allowed, correction)
+        return rehearsal.rehearse(
+            self._problem, self._windows, self._here, step, allowed, correction
+        )
 
     def _promise(self, damping: float) -> float:
         reduced = self._reduced(damping)

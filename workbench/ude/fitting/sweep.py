@@ -61,7 +61,8 @@ def sweep(
     point: Point,
     derivatives: Derivatives,
     *,
-    halved: bool = False, aim: np.ndarray | None = None
+    halved: bool = False,
+    aim: np.ndarray | None = None,
 ) -> Sweep:
     """`halved` cuts each step of the grid in two. `aim` is a residual to count as zero."""
     return _Sweeper(problem, windows, point, derivatives, halved, aim).run()
@@ -74,7 +75,8 @@ class _Sweeper:
         windows: Windows,
         point: Point,
         derivatives: Derivatives,
-        halved: bool, aim: np.ndarray | None
+        halved: bool,
+        aim: np.ndarray | None,
     ) -> None:
         self.aim = aim
         self.problem, self.windows, self.point = problem, windows, point
@@ -185,4 +187,3 @@ class _Sweeper:
             share = share + np.asarray(gradient, np.float64)
         self.result.count[members] = count[:used]
         return cost[:used], share, own_rows if linear else None
-

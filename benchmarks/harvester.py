@@ -1,0 +1,200 @@
+"""Time default `fit` on the harvester, beside Diffrax with Optimistix's Levenberg-Marquardt.
+
+    python benchmarks/harvester.py [--seeds 0 1 2] [--peer-batch 64]
+
+Each run is a fresh float32 process with no compilation cache. Its clock counts compilation, and
+leaves out imports, making the data and scoring. The score is the RMSE on 200 other runs, simulated
+from their true initial states and compared with the noise-free truth.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+
+import workbench as wb
+from workbench.data import harvester
+
+TARGET_RMSE = 0.002
+WIDTH = 50
+TIMES = np.linspace(0.0, 10.0, 101)
+PEER_STEPS = 200
+
+
+def acceleration(t, x, v, a, b, omega):
+    return a * jnp.cos(omega * t) + b * jnp.sin(omega * t) - harvester.restoring_force(x, v)
+
+
+def as_arrays(data):
+    """Paths as (run, time, state), and forcing as (run, 3)."""
+    paths = np.stack([data.observed[name].reshape(len(data), -1) for name in "xv"], axis=-1)
+    forcing = np.stack([data.constants[name] for name in ("A", "B", "omega")], axis=-1)
+    return jnp.asarray(paths), jnp.asarray(forcing)
+
+
+def simulate(missing, starts, forcing, rtol):
+    def field(t, y, forcing):
+        return jnp.stack([y[1], acceleration(t, *y, *forcing) + missing(y)])
+
+    def one(start, forcing):
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(field), diffrax.Tsit5(), 0.0, 10.0, 0.1, start, forcing,
+            saveat=diffrax.SaveAt(ts=TIMES), stepsize_controller=diffrax.PIDController(rtol, 1e-6),
+            adjoint=diffrax.ForwardMode(), throw=False,
+        ).ys  # fmt: skip
+
+    return jax.vmap(one)(starts, forcing)
+
+
+def scorer(as_function):
+    """Both sides are scored by plain Diffrax."""
+    paths, forcing = as_arrays(harvester.runs(200, noise=0, seed=1))
+
+    @eqx.filter_jit
+    def rmse(network):
+        found = simulate(as_function(network), paths[:, 0], forcing, rtol=1e-6)
+        return jnp.sqrt(jnp.mean((found - paths) ** 2))
+
+    return lambda network: float(rmse(network))
+
+
+def time_workbench(options):
+    def rhs(t, y, u, p):
+        return {"x": y.v, "v": acceleration(t, y.x, y.v, u.A, u.B, u.omega) + p.missing}
+
+    data, snapshots = harvester.runs(), []
+    start = time.perf_counter()
+    model = wb.UDE(
+        rhs, ["x", "v"], {"missing": wb.Neural("x", "v", width=WIDTH, seed=options.seed)}
+    )
+    fit = wb.fit(
+        model,
+        data,
+        seed=options.seed,
+        callback=lambda progress: snapshots.append((time.perf_counter() - start, progress.model)),
+    )
+    total = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    rmse = scorer(lambda network: lambda y: network(*y))
+    reached = (
+        seconds for seconds, model in snapshots if rmse(model.params["missing"]) <= TARGET_RMSE
+    )
+    return {
+        "to_target": next(reached, float("inf")),
+        "total": total,
+        "rmse": rmse(fit.model.params["missing"]),
+        "megabytes": peak / 1e6,
+        "status": fit.status,
+        "series": fit.series_used,
+    }
+
+
+def time_peer(options):
+    paths, forcing = as_arrays(harvester.runs()[: options.peer_batch])
+    network = eqx.nn.MLP(2, "scalar", WIDTH, 1, jnp.tanh, key=jax.random.key(options.seed))
+    weights, rest = eqx.partition(network, eqx.is_array)
+    rmse = scorer(lambda network: network)
+    rmse(network)
+
+    def residuals(weights, data):
+        paths, forcing = data
+        found = simulate(eqx.combine(weights, rest), paths[:, 0], forcing, rtol=1e-4)
+        return (found - paths).ravel(), None
+
+    spent, start = 0.0, time.perf_counter()
+    solver = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
+    shape, data = jax.ShapeDtypeStruct((paths.size,), jnp.float32), (paths, forcing)
+    state = solver.init(residuals, weights, data, {}, shape, None, frozenset())
+    step = eqx.filter_jit(solver.step)
+    for _ in range(PEER_STEPS):
+        weights, state, _ = jax.block_until_ready(
+            step(residuals, weights, data, {}, state, frozenset())
+        )
+        spent += time.perf_counter() - start
+        if rmse(eqx.combine(weights, rest)) <= TARGET_RMSE:
+            return {"to_target": spent}
+        start = time.perf_counter()
+    return {"to_target": float("inf")}
+
+
+SIDES = {"workbench": time_workbench, "peer": time_peer}
+
+
+def in_fresh_process(side, seed, peer_batch):
+    arguments = [f"--side={side}", f"--seed={seed}", f"--peer-batch={peer_batch}"]
+    cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_ENABLE_X64": "false"}
+    done = subprocess.run(
+        [sys.executable, __file__, *arguments], env=cold, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    result = json.loads(done.stdout)
+    print(
+        f"{side:9} seed {seed}:",
+        ", ".join(
+            f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}"
+            for key, value in result.items()
+        ),
+        flush=True,
+    )
+    return result
+
+
+def compare(options):
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
+    runs = {side: [] for side in SIDES}
+    for seed in options.seeds:  # In turns, so that a noisy machine slows both sides.
+        for side in SIDES:
+            runs[side].append(in_fresh_process(side, seed, options.peer_batch))
+
+    def median(key, side="workbench"):
+        return statistics.median(run[key] for run in runs[side])
+
+    peer, ours, total = median("to_target", "peer"), median("to_target"), median("total")
+    finished = all(
+        run["status"] == "converged" and run["series"] == 10_000 for run in runs["workbench"]
+    )
+    checks = {
+        f"RMSE {TARGET_RMSE} in {ours:.2f} s against {peer:.1f} s: {peer / ours:.1f} times sooner (at least 4)": 4
+        <= peer / ours
+        < np.inf,
+        f"stopped after {total:.1f} s: {total / peer:.2f} times the peer's time (at most 1.5)": 0
+        < total / peer
+        <= 1.5,
+        f"final RMSE {median('rmse'):.5f} (at most 0.0005)": median("rmse") <= 0.0005,
+        f"peak memory {median('megabytes'):.0f} MB (under 1,000)": median("megabytes") < 1000,
+        "converged by itself, on all 10,000 series": finished,
+    }
+    print("\nMedians:")
+    for line, met in checks.items():
+        print(f"  {'met   ' if met else 'MISSED'} {line}")
+    return all(checks.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--peer-batch", type=int, default=64, help="series that the peer fits")
+    parser.add_argument("--side", choices=SIDES, help="time only this side, here, and print JSON")
+    parser.add_argument("--seed", type=int, default=0, help="the seed for --side")
+    options = parser.parse_args()
+    if options.side:
+        jax.devices()  # Starting the backend is on neither clock.
+        print(json.dumps(SIDES[options.side](options)))
+    else:
+        sys.exit(not compare(options))

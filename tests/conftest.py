@@ -1,0 +1,20 @@
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=40, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "float64"])
+def x64(request):
+    with jax.enable_x64(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield

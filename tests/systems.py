@@ -1,0 +1,74 @@
+"""Small systems with known answers. Tests share these functions, and so their compiled code."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from scipy.integrate import solve_ivp
+
+import workbench as wb
+
+METHODS = ["gauss-newton", "lbfgs", "adam"]
+fit = functools.partial(wb.fit, progress=False)
+
+
+def decay(t, y, u, p):
+    return {"x": -p.k * y.x}
+
+
+def decay_model(k=1.0, **options):
+    return wb.UDE(decay, ["x"], {"k": k}, **options)
+
+
+def decay_data(k=2.0, series=8, samples=20, noise=0.0, seed=0):
+    rng = np.random.default_rng(seed)
+    t = np.linspace(0, 1.5, samples)
+    x = rng.uniform(1, 3, (series, 1)) * np.exp(-np.reshape(k, (-1, 1)) * t)
+    return wb.Dataset.from_arrays(t, {"x": x + noise * rng.normal(size=x.shape)})
+
+
+def lag(t, y, u, p):
+    return {"x": u.drive - p.k * y.x}
+
+
+def spring(t, y, u, p):
+    return {"x": y.v, "v": -p.stiffness * y.x - p.damping * y.v}
+
+
+def spring_with_drag(t, y, u, p):
+    return {"x": y.v, "v": -p.stiffness * y.x + p.drag}
+
+
+def true_drag(v):
+    return -0.5 * v * np.abs(v)
+
+
+def drag_model(stiffness=3.0, **network):
+    params = {"stiffness": wb.Param(stiffness, lower=0), "drag": wb.Neural("v", width=8, **network)}
+    return wb.UDE(spring_with_drag, ["x", "v"], params)
+
+
+@functools.cache
+def drag_paths(series=24, noise=0.01, seed=0):
+    """x'' = -4 x - v |v| / 2, as (times, (series, state, sample))."""
+    rng = np.random.default_rng(seed)
+    t = np.linspace(0, 4, 41)
+    paths = reference(
+        lambda t, y: [y[1], -4 * y[0] + true_drag(y[1])], rng.uniform(-1, 1, (series, 2)), t
+    )
+    return t, paths + noise * rng.normal(size=paths.shape)
+
+
+def drag_data(**options):
+    t, paths = drag_paths(**options)
+    return wb.Dataset.from_arrays(t, {"x": paths[:, 0], "v": paths[:, 1]})
+
+
+def reference(slope, starts, t):
+    """SciPy's solutions, as (series, state, sample)."""
+    options = {"method": "DOP853", "t_eval": t, "rtol": 1e-11, "atol": 1e-13}
+    return np.array([solve_ivp(slope, (t[0], t[-1]), y0, **options).y for y0 in starts])
+
+
+def seasonal(t, y, u, p):
+    return {"x": p.k * jnp.cos(t)}

@@ -1,0 +1,131 @@
+"""The panel's behaviour, without a browser."""
+
+import asyncio
+import itertools
+import threading
+import time
+
+import ipywidgets
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from systems import decay_data, decay_model, drag_data, drag_model
+
+import workbench as wb
+from workbench.runtime.progress import Progress, Stop
+
+
+def shown(panel):
+    return "".join(
+        part.value for part in panel.widget.children if isinstance(part, ipywidgets.HTML)
+    )
+
+
+def press(panel, label):
+    (button,) = (b for b in panel.widget.children[1].children if b.description == label)
+    assert not button.disabled
+    button.click()
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Metered:
+    """A job that takes a step only when the test allows one."""
+
+    def __init__(self):
+        self.allowed, self.begun = threading.Semaphore(0), 0
+
+    def __call__(self):
+        try:
+            for self.begun in itertools.count(1):  # noqa: B020
+                assert self.allowed.acquire(timeout=60)
+                yield Progress(self.begun, 1 / self.begun, 0.0, "<i>counting")
+        except Stop:
+            return self.begun
+
+
+def test_stop_acts_after_the_step_under_way():
+    job = Metered()
+    panel = wb.ui.Panel(job)
+    job.allowed.release(2)
+    until(lambda: job.begun == 3)
+    press(panel, "Stop")
+    job.allowed.release(100)
+    assert panel.result(60) == 3
+    assert "&lt;i&gt;counting" in shown(panel)
+
+
+def test_pause_holds_the_job_and_resume_or_stop_frees_it():
+    job = Metered()
+    panel = wb.ui.Panel(job)
+    press(panel, "Pause")
+    job.allowed.release(2)
+    until(lambda: "Paused" in shown(panel))
+    assert job.begun == 1
+    press(panel, "Resume")
+    until(lambda: job.begun == 3)
+    press(panel, "Pause")
+    job.allowed.release(100)
+    until(lambda: "Paused" in shown(panel))
+    press(panel, "Stop")
+    assert panel.result(60) == 3
+
+
+def test_an_error_shows_in_the_panel_and_is_raised_by_await():
+    async def awaited(panel):
+        return await panel
+
+    panel = wb.ui.fit_panel(decay_model(wb.Neural("<y>")), decay_data())
+    with pytest.raises(wb.WorkbenchError, match="reads '<y>'"):
+        asyncio.run(awaited(panel))
+    assert "Failed" in shown(panel)
+    assert "&lt;y&gt;" in shown(panel)
+
+
+def test_a_warning_shows_in_the_panel_and_nowhere_else():
+    model = wb.UDE(decay_model().rhs, ["x"], {"k": wb.Param(1), "spare": 1})
+    panel = wb.ui.fit_panel(model, decay_data())
+    assert panel.result(60).status == "converged"
+    assert "never use &#x27;spare&#x27;" in shown(panel)
+
+
+def test_compilation_is_marked_and_precision_follows_the_caller():
+    triple = jax.jit(lambda x: 3 * x)
+
+    def job():
+        yield Progress(1, float(triple(np.ones(()))), 0.0, "")
+        return jnp.result_type(float)
+
+    with jax.enable_x64(True):
+        panel = wb.ui.Panel(job)
+    assert panel.result(60) == np.float64
+    assert 'class="compiling"' in shown(panel)
+    press(panel, "Run")
+    assert panel.result(60) == np.float64
+    assert 'class="compiling"' not in shown(panel)
+
+
+def test_each_control_reaches_the_fit():
+    panel = wb.ui.fit_panel(drag_model(), drag_data(), max_steps=1, window=41)
+    assert panel.result(60).method == "gauss-newton"
+    assert panel.controls["learning_rate"].disabled
+    settings = {"series": 10, "batch_size": 4, "method": "adam", "learning_rate": 0.001, "width": 2}
+    for name, value in settings.items():
+        panel.controls[name].value = value
+    assert "wait for Run" in shown(panel)
+    press(panel, "Run")
+    result = panel.result(60)
+    assert "adam on 4 of 10 series" in shown(panel)
+    assert result.params["drag"].width == 2
+    assert result.params["stiffness"] == pytest.approx(3 * 1.001, rel=1e-5)  # Adam's first step.
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(wb.WorkbenchError, match="Did you mean 'validate'"):
+        wb.ui.fit_panel(drag_model(), drag_data(), validation=drag_data())

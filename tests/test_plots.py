@@ -1,0 +1,49 @@
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from systems import decay_model, drag_data, drag_model, fit, true_drag
+
+import workbench as wb
+
+matplotlib.use("agg")
+
+
+@pytest.fixture(autouse=True)
+def closing():
+    yield
+    plt.close("all")
+
+
+def test_a_prediction_is_drawn_over_its_measurements():
+    data = drag_data()
+    solution = wb.predict(drag_model(), data, warmup=5)
+    measured, predicted = solution.plot([7]).axes[0].lines
+    np.testing.assert_array_equal(measured.get_ydata(), data[7].observed["x"])
+    np.testing.assert_array_equal(predicted.get_ydata(), solution.y["x"][7])
+
+
+def test_names_are_drawn_as_text():
+    model = wb.UDE(lambda t, y, u, p: {r"$\oops$": 1}, {r"$\oops$": 2})
+    figure = wb.solve(model, {r"$\oops$": 0}, [0, 1]).plot()
+    figure.canvas.draw()
+    assert len(figure.axes[0].lines) == 2
+
+
+def test_a_fit_draws_its_history_and_its_term():
+    result = fit(drag_model(), drag_data(), validate=drag_data(seed=1))
+    training, held_out = result.plot().axes[0].lines
+    np.testing.assert_array_equal(training.get_ydata(), result.history["loss"])
+    np.testing.assert_array_equal(held_out.get_ydata(), result.history["held_out"])
+    learned, true = result.plot_term("drag", drag_data(), truth=true_drag).axes[0].lines
+    np.testing.assert_allclose(true.get_ydata(), true_drag(learned.get_xdata()))
+    np.testing.assert_allclose(
+        learned.get_ydata(), result.params["drag"](learned.get_xdata()), atol=1e-6
+    )
+    with pytest.raises(wb.WorkbenchError, match="Did you mean 'drag'"):
+        result.plot_term("darg", drag_data())
+
+
+def test_a_series_that_is_not_there_is_refused():
+    with pytest.raises(wb.WorkbenchError, match="positions below 1"):
+        wb.solve(decay_model(), {"x": 1}, [0, 1]).plot(3)

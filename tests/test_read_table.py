@@ -1,0 +1,154 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+
+TABLE = "run,t,x,A\n1,0,1.5,7\n1,0.5,,7\n1,1,1250.25,7\n2,0,-4,8\n2,0.5,5e-3,8\n"
+ROLES = {"time": "t", "series": "run", "observed": ["x"], "constants": ["A"]}
+EXPECTED = pd.DataFrame(
+    {
+        "series": [1, 1, 1, 2, 2],
+        "t": [0, 0.5, 1, 0, 0.5],
+        "x": [1.5, np.nan, 1250.25, -4, 5e-3],
+        "A": [7.0, 7, 7, 8, 8],
+    }
+)
+HEADER, *ROWS = TABLE.splitlines(keepends=True)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **roles):
+        path = tmp_path / "runs.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return wb.read_table(path, **(ROLES | roles))
+
+    return read
+
+
+FORMS = {
+    "plain": TABLE,
+    "windows": b"\xef\xbb\xbf" + TABLE.replace("\n", "\r\n").encode(),
+    "old mac": TABLE.replace("\n", "\r"),
+    "utf-16": TABLE.replace(",", "\t").encode("utf-16"),
+    "cp1252 title": ("Messung in µm, Gerät 3\n\n" + TABLE).encode("cp1252"),
+    "decimal commas": TABLE.replace(",", ";").replace(".", ","),
+    "thousands": TABLE.replace("1250.25", '"1,250.25"'),
+    "aligned": TABLE.replace(",,", ",NaN,").replace(",", "   "),
+    "spaces and case": TABLE.replace(",", " , ").upper(),
+    "quoted": "".join('"' + line.strip().replace(",", '","') + '"\n' for line in [HEADER, *ROWS]),
+    "trailing separators": TABLE.replace("\n", ",\n"),
+    "numpy header": "# " + TABLE,
+    "numpy header, aligned": "# " + TABLE.replace(",,", ",nan,").replace(",", " "),
+    "comments and empty rows": "".join(
+        [HEADER, "# a, b\n", *ROWS[:3], "\n,,,\n# more\n", *ROWS[3:]]
+    ),
+    "units": "".join([HEADER, "-,s,m,N\n", *ROWS]),
+    "repeated header": "".join([HEADER, *ROWS[:3], HEADER, *ROWS[3:]]),
+    "unsorted": "".join([HEADER, *ROWS[::-1]]),
+    "excel gap": TABLE.replace(",,", ",#N/A,"),
+    "constant given once": TABLE.replace(",,7", ",,").replace("3,8", "3,"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_reads_alike_however_it_was_saved(read, form):
+    pd.testing.assert_frame_equal(read(FORMS[form]).to_frame(), EXPECTED)
+
+
+def test_columns_by_position_need_no_header(read):
+    data = read("".join(ROWS), time=1, series=0, observed={"x": 2}, constants={"A": -1})
+    pd.testing.assert_frame_equal(data.to_frame(), EXPECTED)
+
+
+def test_a_frame_round_trips_through_csv_exactly(read):
+    rng = np.random.default_rng(0)
+    data = wb.Dataset.from_arrays(1.7e9 + np.arange(700) / 1e3, {"x": rng.normal(size=(3, 700))})
+    again = read(data.to_frame().to_csv(), series="series", constants=())
+    pd.testing.assert_frame_equal(again.to_frame(), data.to_frame(), check_exact=True)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        EXPECTED,
+        EXPECTED.set_index(["series", "t"]),
+        EXPECTED.convert_dtypes(),
+        EXPECTED.astype(str),
+        EXPECTED[::-1],
+    ],
+)
+def test_a_dataframe_reads_like_a_file(frame):
+    data = wb.read_table(frame, **(ROLES | {"series": "series"}))
+    pd.testing.assert_frame_equal(data.to_frame(), EXPECTED)
+
+
+def test_dt_counts_the_rows_of_each_series(read):
+    assert read("run,x,A\na,1,0\nb,2,0\na,3,0\n", time=None, dt=0.25).t.tolist() == [0, 0.25, 0]
+
+
+def test_an_empty_line_that_would_shift_the_times_is_reported(read):
+    with pytest.warns(wb.WorkbenchWarning, match="line 3 is empty"):
+        read("x\n1\n\n3\n", time=None, dt=1, series=None, constants=())
+
+
+@pytest.mark.parametrize(
+    ("labels", "count"), [("7 07", 2), ("1.1 1.10", 2), ("7 7.0", 1), ("NA #3", 2)]
+)
+def test_series_labels_are_not_confused(read, labels, count):
+    first, second = labels.split()
+    assert len(read(f"run,t,x,A\n{first},0,1,1\n{second},1,1,1\n")) == count
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "seconds"),
+    [
+        ("2024-03-31T01:59:59+01:00", "2024-03-31T03:00:00.5+02:00", 1.5),
+        ("31.01.2024 23:00", "01.02.2024 00:00", 3600),
+        ("9:59:59", "10:00:00.25", 1.25),
+    ],
+)
+def test_dates_and_clock_times_become_seconds(read, first, second, seconds):
+    assert np.diff(read(f"run,t,x,A\n1,{first},1,1\n1,{second},2,1\n").t) == [seconds]
+
+
+def test_the_decimal_mark_can_be_given(read):
+    table = "run;t;x;A\n1;0;1,250;1\n"
+    with pytest.raises(wb.DataError, match=r"line 2, column 'x'.*decimal="):
+        read(table)
+    assert read(table, decimal=",").observed["x"] == [1.25]
+    assert read(table, decimal=".").observed["x"] == [1250]
+
+
+@pytest.mark.parametrize(
+    ("table", "roles", "message"),
+    [
+        (TABLE, {"observed": ["xx"]}, r"runs.csv has no column 'xx'. Did you mean 'x'\?"),
+        (TABLE, {"observed": {"x": 9}}, "no column 9"),
+        (TABLE, {"observed": ["x", "X"]}, "one column for 'x', 'X'"),
+        (TABLE, {"series": None, "constants": ()}, "line 5, column 't': this time is repeated"),
+        (TABLE, {"dt": 1}, "either time"),
+        (TABLE.replace("-4", "oops"), {}, "line 5, column 'x': 'oops' is not a number"),
+        (TABLE.replace("1,0,1.5,7", "1,zero,one,seven"), {}, "line 2"),
+        (TABLE.replace("-4", "inf"), {}, "line 5, column 'x'.*infinite"),
+        (TABLE.replace("-4", "-4,5"), {}, "line 5: this row has 5 cells"),
+        (TABLE.replace("-4,", ""), {}, "line 5: this row has 3 cells"),
+        (TABLE.replace("3,8", "3,9"), {}, "line 6, column 'A': the constant changes"),
+        (TABLE.replace("2,0,-4", ",0,-4"), {}, "line 5, column 'run': the series is blank"),
+        (TABLE.replace("A", "x"), {"constants": ()}, r"'x' at positions \[2, 3\]"),
+        ("run,t,x,A\n1,01/02/2024,1,1\n1,02/02/2024,1,1\n", {}, "day or the month"),
+        ("run,t,x,A\n1,23:59:59,1,1\n1,00:00:01,1,1\n", {}, "line 3.*midnight"),
+        (HEADER, {}, "no rows"),
+        ("", {}, "no table"),
+        (b"PK\x03\x04\x00\x00\x08\x00\xff", {}, "not a text table"),
+    ],
+)
+def test_bad_tables_are_refused_with_their_place(read, table, roles, message):
+    with pytest.raises(wb.DataError, match=message):
+        read(table, **roles)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(wb.DataError, match=r"absent.csv cannot be read"):
+        wb.read_table(tmp_path / "absent.csv", **ROLES)

@@ -1,0 +1,95 @@
+"""The live panel, with the controls of a fit."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
+from workbench.data.dataset import Dataset
+from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
+from workbench.runtime.progress import Job
+from workbench.ude.fit import fit_job
+from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
+from workbench.ude.fitting.problem import require_dataset
+from workbench.ude.model import UDE, networks, require_model
+from workbench.ude.neural import rebuilt, with_fields
+from workbench.ude.result import Fit
+from workbench.ui.panel import Panel
+
+_ROUND_NUMBERS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
+_LEARNING_RATES = [number / 1e4 for number in _ROUND_NUMBERS[:12]]
+_WIDTHS = (2, 4, 8, 16, 32, 50, 64, 128, 256)
+
+
+def fit_panel(model: UDE, data: Dataset, **options: Any) -> Panel:
+    """Fit in the background, with live loss and memory. `await` the panel for its `Fit`.
+
+    `options` are those of `fit`, without `callback` and `progress`. They set where the controls
+    start. Choosing another width gives each network new, untrained weights.
+    """
+    require_model(model)
+    require_dataset("data", data)
+    known = list(inspect.signature(fit_job).parameters)[2:]
+    for name in options.keys() - known:
+        raise WorkbenchError(f"fit_panel has no option {name!r}. {suggest(name, known)}")
+    first_method, first_batch = options.pop("method", "auto"), options.pop("batch_size", None)
+    first_rate = positive_number(
+        "learning_rate", options.pop("learning_rate", None) or LEARNING_RATE
+    )
+    methods: list[tuple[str, Any]] = [(name, name) for name in METHODS]
+    if first_method not in METHODS:
+        methods.append(
+            (first_method if isinstance(first_method, str) else "your optimiser", first_method)
+        )
+    batches = [2**power for power in range(2, 11) if 2**power < len(data)]
+    controls = {
+        "series": _slider("Series", [n for n in _ROUND_NUMBERS if n < len(data)], len(data)),
+        "batch_size": _slider(
+            "Minibatch", [None, *batches], first_batch and whole_number("batch_size", first_batch)
+        ),
+        "method": widgets.Dropdown(description="Method", options=methods, value=first_method),
+        "learning_rate": _slider("Learning rate", _LEARNING_RATES, first_rate),
+    }
+    widths = [network.width for network in networks(model).values() if network.depth]
+    if widths:
+        controls["width"] = _slider("Network width", _WIDTHS, max(widths))
+
+    def enable_learning_rate(_: Any = None) -> None:
+        controls["learning_rate"].disabled = controls["method"].value != "adam"
+
+    controls["method"].observe(enable_learning_rate, "value")
+    enable_learning_rate()
+    order = np.random.default_rng(0).permutation(len(data))
+
+    def job(
+        series: int,
+        batch_size: int | None,
+        method: Any,
+        learning_rate: float,
+        width: int | None = None,
+    ) -> Job[Fit]:
+        return fit_job(
+            model if width in {None, max(widths, default=None)} else _with_width(model, width or 0),
+            data if series == len(data) else data[order < series],
+            method=method,
+            batch_size=batch_size,
+            learning_rate=learning_rate if method == "adam" else None,
+            **options,
+        )
+
+    return Panel(job, controls)
+
+
+def _slider(label: str, choices: Iterable[Any], value: Any) -> widgets.SelectionSlider:
+    ordered = sorted({*choices, value}, key=lambda choice: choice or 0)
+    options = [("auto" if choice is None else f"{choice:,.10g}", choice) for choice in ordered]
+    return widgets.SelectionSlider(
+        description=label, options=options, index=ordered.index(value), continuous_update=False
+    )
+
+
+def _with_width(model: UDE, width: int) -> UDE:
+    resized = {name: rebuilt(net, net.input_shapes, width) for name, net in networks(model).items()}
+    return with_fields(model, params=model.params | resized)

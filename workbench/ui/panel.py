@@ -1,0 +1,188 @@
+"""The live panel: controls, Run, Pause and Stop, and loss and memory as they happen."""
+
+import asyncio
+import threading
+import time
+import traceback
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import wait
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import display
+
+from workbench.runtime.devices import with_current_settings
+from workbench.runtime.display import byte_size
+from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.progress import Job
+from workbench.ui import cells
+from workbench.ui.chart import chart
+from workbench.ui.worker import Worker
+
+_MEMORY_SECONDS, _FRAME_SECONDS = 0.02, 0.25
+
+
+class Panel:
+    """Runs `job(**values of the controls)` in a worker thread, at once and at each press of Run.
+
+    In a notebook it shows itself, and running its cell again stops it. `await panel` gives the
+    result of the latest run, or raises its error.
+    """
+
+    def __init__(
+        self,
+        job: Callable[..., Job[Any]],
+        controls: Mapping[str, widgets.ValueWidget] | None = None,
+    ) -> None:
+        self.controls = dict(controls or {})
+        # A button's handler runs in another thread, outside this one's JAX contexts.
+        self._new_worker = with_current_settings(lambda values: Worker(lambda: job(**values)))
+        self._lock = threading.RLock()
+        self._run = _button("Run", "play", self.run, button_style="primary")
+        self._pause = _button("Pause", "pause", self._toggle_pause)
+        self._stop = _button("Stop", "stop", self.stop)
+        self._status, self._chart, self._messages = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._status.add_class("workbench-status")
+        for control in self.controls.values():
+            control.style.description_width = "7em"
+            control.layout.width = "26em"
+            control.observe(lambda _: self._redraw(), "value")
+        self.widget = widgets.VBox(
+            [
+                widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"}),
+                widgets.HBox([self._run, self._pause, self._stop]),
+                self._status,
+                self._chart,
+                self._messages,
+            ],
+            layout={"max_width": "780px"},
+        )
+        self._start()
+        self._shown_in = cells.current_execution()
+        cells.when_rerun(self.stop)
+        if cells.in_notebook():
+            display(self.widget)
+
+    def run(self) -> None:
+        """Start again with the controls as they stand, unless a run is under way."""
+        with self._lock:
+            if self._worker.future.done():
+                self._start()
+
+    def pause(self) -> None:
+        self._worker.pause()
+        self._redraw()
+
+    def resume(self) -> None:
+        self._worker.resume()
+        self._redraw()
+
+    def stop(self) -> None:
+        """End the run after its present step. Its best result so far is kept."""
+        self._worker.stop()
+        self._redraw()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the latest run. In a notebook, `await panel` does the same."""
+        try:
+            return self._worker.future.result(timeout)
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+        finally:
+            self._redraw()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from asyncio.wrap_future(self._worker.future).__await__())
+        except asyncio.CancelledError:  # The kernel was interrupted.
+            self.stop()
+            raise
+        finally:
+            self._redraw()
+
+    def _ipython_display_(self) -> None:
+        if cells.current_execution() != self._shown_in:
+            display(self.widget)
+
+    def _start(self) -> None:
+        self._settings = self._values()
+        self._worker = self._new_worker(self._settings)
+        self._redraw()
+        threading.Thread(
+            target=self._follow, args=[self._worker], name="workbench panel", daemon=True
+        ).start()
+
+    def _values(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self.controls.items()}
+
+    def _toggle_pause(self) -> None:
+        (self.resume if self._worker.pause_requested else self.pause)()
+
+    def _follow(self, worker: Worker) -> None:
+        drawn = time.perf_counter()
+        while not wait([worker.future], _MEMORY_SECONDS).done:
+            worker.sample_memory()
+            if time.perf_counter() - drawn > _FRAME_SECONDS:
+                self._redraw()
+                drawn = time.perf_counter()
+        self._redraw()
+
+    def _redraw(self) -> None:
+        with self._lock:
+            worker = self._worker
+            done, waiting = worker.future.done(), worker.pause_requested
+            self._run.disabled = not done
+            self._pause.disabled = self._stop.disabled = done or worker.stopping
+            self._pause.description, self._pause.icon = (
+                ("Resume", "play") if waiting and not done else ("Pause", "pause")
+            )
+            changed = " · <i>new settings wait for Run</i>" * (self._values() != self._settings)
+            self._status.value = _status(worker) + changed
+            self._chart.value = chart(worker.timeline, worker.seconds)
+            self._messages.value = _messages(worker)
+
+
+def _button(label: str, icon: str, action: Callable[[], None], **style: str) -> widgets.Button:
+    button = widgets.Button(description=label, icon=icon, layout={"width": "8em"}, **style)
+    button.on_click(lambda _: action())
+    return button
+
+
+def _state(worker: Worker) -> str:
+    if worker.future.done():
+        return (
+            "failed"
+            if worker.future.exception()
+            else getattr(worker.future.result(), "status", "done")
+        )
+    if worker.stopping:
+        return "stopping"
+    if worker.pause_requested:
+        return "paused" if worker.paused else "pausing"
+    return "compiling" if worker.compiling else "running"
+
+
+def _status(worker: Worker) -> str:
+    parts = [f"<b>{escape(_state(worker).capitalize())}</b>", f"{worker.seconds:.1f} s"]
+    if progress := worker.latest:
+        parts += [f"step {progress.step:,}", f"loss {progress.loss:.4g}", escape(progress.activity)]
+    if memory := worker.timeline.memory:
+        parts.append(byte_size(memory[-1][1]))
+    return " · ".join(parts)
+
+
+def _messages(worker: Worker) -> str:
+    def box(level: str, content: str) -> str:
+        style = f"border-left:4px solid var(--jp-{level}-color1);padding:2px 8px;margin:4px 0"
+        return f'<div class="workbench-{level}" style="{style};line-height:1.4;white-space:pre-wrap">{content}</div>'
+
+    boxes = [box("warn", escape(message)) for message in worker.warnings[:]]
+    if worker.future.done() and (error := worker.future.exception()):
+        text = f"<b>{type(error).__name__}</b>: {escape(str(error))}"
+        if not isinstance(error, WorkbenchError) or error.__cause__:
+            trace = escape("".join(traceback.format_exception(error)))
+            text += f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
+        boxes.append(box("error", text))
+    return "".join(boxes)
