@@ -167,21 +167,20 @@ def compare(options):
     finished = all(
         run["status"] == "converged" and run["series"] == 10_000 for run in runs["workbench"]
     )
-    checks = {
-        f"RMSE {TARGET_RMSE} in {ours:.2f} s against {peer:.1f} s: {peer / ours:.1f} times sooner (at least 4)": 4
-        <= peer / ours
-        < np.inf,
-        f"stopped after {total:.1f} s: {total / peer:.2f} times the peer's time (at most 1.5)": 0
-        < total / peer
-        <= 1.5,
-        f"final RMSE {median('rmse'):.5f} (at most 0.0005)": median("rmse") <= 0.0005,
-        f"peak memory {median('megabytes'):.0f} MB (under 1,000)": median("megabytes") < 1000,
-        "converged by itself, on all 10,000 series": finished,
-    }
-    print("\nMedians:")
-    for line, met in checks.items():
+    sooner, share, rmse, megabytes = peer / ours, total / peer, median("rmse"), median("megabytes")
+    checks = [
+        (4 <= sooner < np.inf, f"{sooner:.1f} times sooner than the peer (at least 4)"),
+        (0 < share <= 1.5, f"stopped after {share:.2f} times the peer's time (at most 1.5)"),
+        (rmse <= 0.0005, f"final RMSE {rmse:.5f} (at most 0.0005)"),
+        (megabytes < 1000, f"peak memory {megabytes:.0f} MB (under 1,000)"),
+        (finished, "converged by itself, on all 10,000 series"),
+    ]
+    print(
+        f"\nMedians: RMSE {TARGET_RMSE} in {ours:.2f} s against {peer:.1f} s, done in {total:.1f} s"
+    )
+    for met, line in checks:
         print(f"  {'met   ' if met else 'MISSED'} {line}")
-    return all(checks.values())
+    return all(met for met, _ in checks)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The first notebook, in real JupyterLab in headless Chromium.
 
-Set CHROMIUM to the browser's path if it is not on PATH, and SCREENSHOTS to a folder to keep pictures.
+CHROMIUM may name the browser, and SCREENSHOTS a folder in which to keep pictures.
 """
 
 import json
@@ -24,7 +24,7 @@ SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
 }
-PATIENCE_MS = 180_000
+PATIENCE_MS = 90_000
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
 
@@ -120,7 +120,7 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
         page.keyboard.press("Control+Enter")
 
     page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    page.get_by_text("Run All Cells", exact=True).last.click()
 
     # The curves grow, and the buttons answer, while the next cell awaits the fit.
     wait_until_longer(page, "training", 1)

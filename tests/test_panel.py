@@ -43,7 +43,7 @@ class Metered:
 
     def __call__(self):
         try:
-            for self.begun in itertools.count(1):  # noqa: B020
+            for self.begun in itertools.count(1):
                 assert self.allowed.acquire(timeout=60)
                 yield Progress(self.begun, 1 / self.begun, 0.0, "<i>counting")
         except Stop:

@@ -44,6 +44,7 @@ FORMS = {
     "comments and empty rows": "".join(
         [HEADER, "# a, b\n", *ROWS[:3], "\n,,,\n# more\n", *ROWS[3:]]
     ),
+    "row commented out": "".join([HEADER, *ROWS[:3], "# 1,2,9,7\n", *ROWS[3:]]),
     "units": "".join([HEADER, "-,s,m,N\n", *ROWS]),
     "repeated header": "".join([HEADER, *ROWS[:3], HEADER, *ROWS[3:]]),
     "unsorted": "".join([HEADER, *ROWS[::-1]]),
@@ -139,6 +140,7 @@ def test_the_decimal_mark_can_be_given(read):
         (TABLE.replace("A", "x"), {"constants": ()}, r"'x' at positions \[2, 3\]"),
         ("run,t,x,A\n1,01/02/2024,1,1\n1,02/02/2024,1,1\n", {}, "day or the month"),
         ("run,t,x,A\n1,23:59:59,1,1\n1,00:00:01,1,1\n", {}, "line 3.*midnight"),
+        (TABLE.replace("0.5,,7", '0.5,,"7'), {}, "line 3.*quote"),
         (HEADER, {}, "no rows"),
         ("", {}, "no table"),
         (b"PK\x03\x04\x00\x00\x08\x00\xff", {}, "not a text table"),

@@ -3,6 +3,7 @@
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -101,7 +102,7 @@ def _role(role: str, columns: Any) -> dict[str, Column]:
     columns = [columns] if isinstance(columns, str) else () if columns is None else columns
     if not isinstance(columns, Iterable) or not all(isinstance(name, str) for name in columns):
         raise DataError(
-            f'{role} must list column names, or map names to columns as in {{"x": 2}}; got {columns!r}.'
+            f'{role} must list column names, or be a dict such as {{"x": 2}}; got {columns!r}.'
         )
     return dict(columns) if isinstance(columns, Mapping) else {name: name for name in columns}
 
@@ -164,12 +165,13 @@ def _from_text(
     decimal = decimal or cells.decimal_mark(cell for column in numeric for cell in sampled(column))
     lines: list[int] = []
 
-    def locate(row: int, column: Column | None) -> str:
-        return f"{path}, line {lines[row]}, column {column!r}"
+    def locate(row: int, column: Column | None, start: int = 0) -> str:
+        return f"{path}, line {lines[start + row]}, column {column!r}"
 
     # In small parts, so that a large file is never held as one string per cell.
     parts: dict[Column, list[Any]] = {column: [] for column in places}
-    rows, labels = text.rows(), {}
+    labels: dict[str, str] = {}
+    rows = text.rows()
     while chunk := list(islice(rows, _ROWS_AT_ONCE)):
         done = len(lines)
         numbers_in_file, records = zip(*chunk, strict=True)
@@ -177,17 +179,12 @@ def _from_text(
         by_column = list(zip(*records, strict=True))
         for column, place in places.items():
             if column in numeric:
-                parts[column].append(
-                    cells.numbers(
-                        by_column[place], decimal, lambda row, c=column, d=done: locate(d + row, c)
-                    )
-                )
+                where = partial(locate, column=column, start=done)
+                parts[column].append(cells.numbers(by_column[place], decimal, where))
             else:
                 parts[column] += map(labels.setdefault, by_column[place], by_column[place])
     if time is None and text.empty_line and series is None:
-        warn(
-            f"{path}, line {text.empty_line} is empty, and counts as no sample. Write NaN for a gap."
-        )
+        warn(f"{path}, line {text.empty_line} is empty, so it is no sample. Write NaN for a gap.")
     columns = {c: np.concatenate(part) if c in numeric else part for c, part in parts.items()}
     return _Table(columns, locate)
 
@@ -226,7 +223,7 @@ def _from_frame(
             text = ["" if pd.isna(value) else str(value) for value in values]
             if column != time or cells.is_number(text[0]):
                 mark = decimal or cells.decimal_mark(text[:2000])
-                columns[column] = cells.numbers(text, mark, lambda row, c=column: locate(row, c))
+                columns[column] = cells.numbers(text, mark, partial(locate, column=column))
             else:
                 columns[column] = text
     return _Table(columns, locate)

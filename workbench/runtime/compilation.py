@@ -8,12 +8,13 @@ import equinox as eqx
 import jax
 
 # For loops of small arrays, XLA's older CPU emitters compile in half the time and run as fast.
-_WISHES = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+_WISHES: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 
 
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`eqx.filter_jit` for a function that is only ever called outside other transformations."""
-    jitted = functools.cache(lambda: eqx.filter_jit(function, compiler_options=_options()))
+    jit: Any = eqx.filter_jit
+    jitted = functools.cache(lambda: jit(function, compiler_options=_options()))
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -32,7 +32,7 @@ def with_current_settings(function: Callable[Arguments, Result]) -> Callable[Arg
     JAX's `enable_x64` and `default_device` contexts belong to the thread that entered them.
     """
     x64 = working_dtype() == np.float64
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     context = contextvars.copy_context()
 
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -120,8 +120,8 @@ def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any) -> Si
         late, early = knots[:, 0] > t.min(axis=1) + slack, knots[:, -1] < t.max(axis=1) - slack
         if late.any() or (early.any() and kind != "hold"):
             raise DataError(
-                f"Input {name!r} runs from {knots.min():.12g} to {knots.max():.12g}, which does not "
-                f"cover t from {t.min():.12g} to {t.max():.12g} in every series. Extend it; only "
-                'an input with the interpolation "hold" may end early.'
+                f"Input {name!r} runs from {knots.min():.12g} to {knots.max():.12g}, which does "
+                f"not cover t from {t.min():.12g} to {t.max():.12g} in every series. Extend it; "
+                'only an input with the interpolation "hold" may end early.'
             )
     return Signal(knots - t[:, :1], values, kind)

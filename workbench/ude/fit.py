@@ -186,8 +186,8 @@ def _check_fittable(problem: Problem) -> list[str]:
             else "every parameter is fixed"
         )
         raise WorkbenchError(
-            f"There is nothing to fit: {why}. Wrap a number in Param(...) or add a Neural(...), and "
-            "read it as p.name. To estimate only initial states, use predict."
+            f"There is nothing to fit: {why}. Wrap a number in Param(...) or add a Neural(...), "
+            "and read it as p.name. To estimate only initial states, use predict."
         )
     for name, values in data.observed.items():
         if np.isnan(values).all():

@@ -29,7 +29,7 @@ def with_fields(module: Module, **fields: Any) -> Module:
 
 
 class Neural(eqx.Module):
-    """A small network of the named states, inputs, constants or "t". It appears in `p` as its value.
+    """A small network of the named states, inputs, constants or "t". `p` holds its value.
 
         value = scale * network((inputs - centre) / spread)
 
@@ -144,6 +144,20 @@ def rebuilt(network: Neural, input_shapes: tuple[tuple[int, ...], ...], width: i
         input_shapes=input_shapes,
         trained=False,
     )
+
+
+def as_seeded(network: Neural) -> Neural:
+    """`network` with the weights that its seed gave it."""
+    sizes = [network.centre.size, *(bias.size for bias in network.biases)]
+    weights, biases = _random_layers(sizes, network.seed)
+    return with_fields(network, weights=weights, biases=biases)
+
+
+def with_output(network: Neural, factor: float) -> Neural:
+    weights, biases = (
+        (*layers[:-1], layers[-1] * factor) for layers in (network.weights, network.biases)
+    )
+    return with_fields(network, weights=weights, biases=biases)
 
 
 def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -99,9 +99,10 @@ def _estimate_starts(problem: Problem, windows: Windows, warmup: int | None) -> 
     values = problem.measured_values()
     if len(short := np.flatnonzero(values < needed)):
         message = (
-            f"{len(short):,} of {len(data):,} series (the first is {data.ids[short[0]]}) have fewer "
-            f"measured values{'' if warmup is None else ' in their warm-up'} than their {needed} "
-            "unknown initial states and parameters. Give more samples, or set states in initial."
+            f"{len(short):,} of {len(data):,} series (the first is {data.ids[short[0]]}) have "
+            f"fewer measured values{'' if warmup is None else ' in their warm-up'} than their "
+            f"{needed} unknown initial states and parameters. Give more samples, or set states in "
+            "the model's initial."
         )
         if len(short) == len(data):
             raise DataError(message)

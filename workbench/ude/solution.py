@@ -80,7 +80,7 @@ class Solution(eqx.Module):
         return self._rmse
 
     def plot(self, series: Any = None) -> "Figure":
-        """Draw the series at the given positions, by default the first few, and any measurements."""
+        """Draw the series at these positions, by default the first few, and any measurements."""
         from workbench.ui.plots import plot_solution
 
         return plot_solution(self, self._data, self._warmup, series)

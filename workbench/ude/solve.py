@@ -82,9 +82,7 @@ def _relative_tolerance(rtol: float | None) -> np.ndarray:
     if rtol is None:
         rtol = 1e-6 if working_dtype() == np.float32 else 1e-8
     if positive_number("rtol", rtol) < working_epsilon():
-        warn(
-            f"rtol={rtol:g} is finer than {working_dtype()} can hold; {working_epsilon():.1g} is used."
-        )
+        warn(f"rtol={rtol:g} is too fine for {working_dtype()}; {working_epsilon():.1g} is used.")
     return np.asarray(max(rtol, working_epsilon()), float)
 
 
@@ -110,8 +108,8 @@ def _solve_members(
     equations: Equations,
     members: Member,
     solver: diffrax.AbstractSolver,
-    rtol: jax.Array,
-    atol: jax.Array | None,
+    rtol: Any,
+    atol: Any,
     max_steps: int,
 ) -> Any:
     # What all members share has a leading axis of one, and is not copied for each.
@@ -127,8 +125,8 @@ def _solve_member(
     equations: Equations,
     member: Member,
     solver: diffrax.AbstractSolver,
-    rtol: jax.Array,
-    atol: jax.Array | None,
+    rtol: Any,
+    atol: Any,
     max_steps: int,
 ) -> Any:
     readers = [_reader(signal) for signal in member.inputs]
@@ -154,7 +152,7 @@ def _solve_member(
             controller, _knots(member, held=False), _knots(member, held=True)
         )
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(slope),  # type: ignore[arg-type]
+        diffrax.ODETerm(slope),
         solver,
         zero,
         end,
@@ -166,7 +164,7 @@ def _solve_member(
         max_steps=max_steps,
         throw=False,
     )
-    path = solution.ys.at[0].set(y0)  # type: ignore[union-attr]
+    path = solution.ys.at[0].set(y0)
     finite = jnp.cumsum(~jnp.isfinite(path).all(axis=1)) == 0
     solved = (solution.result == diffrax.RESULTS.successful) & finite[-1]
     # NaN slopes make the solver shrink its step for ever, so they too exhaust its steps.

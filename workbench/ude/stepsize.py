@@ -1,7 +1,7 @@
 """Step-size control that needs no absolute tolerance, and so no knowledge of the units."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import diffrax
 import jax
@@ -21,7 +21,7 @@ class UnitFreeController(diffrax.AbstractAdaptiveStepSizeController):
     slope_noise: jax.Array
     """How far rounding the states moves each derivative."""
     span: jax.Array
-    norm: ClassVar[Callable[..., Any]] = staticmethod(_UNIT_TOLERANCE.norm)
+    norm: Callable[..., Any]
 
     @staticmethod
     def around(
@@ -32,17 +32,19 @@ class UnitFreeController(diffrax.AbstractAdaptiveStepSizeController):
         here, nudged = jax.vmap(slope)(jnp.stack([y0, y0 * (1 + nudge)]))
         noise = jnp.nan_to_num(jnp.abs(nudged - here), posinf=0)
         typical = jnp.where(size > 0, size, jnp.where(size.max() > 0, size.max(), 1))
-        fields = jax.lax.stop_gradient((rtol, rtol * _NEGLIGIBLE * typical, noise, span))
-        return UnitFreeController(*fields)
+        atol, noise, span = jax.lax.stop_gradient((rtol * _NEGLIGIBLE * typical, noise, span))
+        return UnitFreeController(
+            rtol=rtol, atol=atol, norm=_UNIT_TOLERANCE.norm, slope_noise=noise, span=span
+        )
 
     def wrap(self, direction: Any) -> "UnitFreeController":
         return self
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, *rest: Any) -> Any:
         end, inner = _UNIT_TOLERANCE.init(terms, t0, t1, y0, *rest)
         return end, (inner, jax.lax.stop_gradient(jnp.abs(y0)))
 
-    def adapt_step_size(  # type: ignore[override]
+    def adapt_step_size(
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, state: Any
     ) -> Any:
         inner, peak = state

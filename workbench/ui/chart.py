@@ -54,7 +54,7 @@ def chart(timeline: Timeline, now: float) -> str:
         *_legend([name for name in _COLOURS if name != "held-out" or len(held_out)]),
     ]
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Loss and memory against time" '
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Loss and memory" '
         f'style="width:100%;max-width:{_WIDTH}px;display:block" font-size="12" fill="currentColor">'
         f"{''.join(parts)}</svg>"
     )

@@ -175,8 +175,9 @@ def _status(worker: Worker) -> str:
 
 def _messages(worker: Worker) -> str:
     def box(level: str, content: str) -> str:
-        style = f"border-left:4px solid var(--jp-{level}-color1);padding:2px 8px;margin:4px 0"
-        return f'<div class="workbench-{level}" style="{style};line-height:1.4;white-space:pre-wrap">{content}</div>'
+        style = "padding:2px 8px;margin:4px 0;line-height:1.4;white-space:pre-wrap"
+        edge = f"border-left:4px solid var(--jp-{level}-color1)"
+        return f'<div style="{edge};{style}">{content}</div>'
 
     boxes = [box("warn", escape(message)) for message in worker.warnings[:]]
     if worker.future.done() and (error := worker.future.exception()):

@@ -18,7 +18,7 @@ _MOST_PENALTY = 1e-3
 
 
 class GaussNewton:
-    """Minimises `mean squared residual + penalty × |network weights|²`."""
+    """Minimises `mean squared residual + penalty × |network weights − their anchor|²`."""
 
     derivatives = Derivatives.ALL
     monotone = True
@@ -48,7 +48,7 @@ class GaussNewton:
             there = sweep(self._problem, self._windows, trial, Derivatives.ALL)
             gain = (here.cost[live] - there.cost[live]).sum() / here.measured
             gain += self._penalty * (
-                _squared(self._weights(self._point)) - _squared(self._weights(trial))
+                _squared(self._strain(self._point)) - _squared(self._strain(trial))
             )
             if gain > 0 and self._gains[-1] == np.inf:
                 # What new series gain by settling their own unknowns can hide a bad shared step.
@@ -132,8 +132,8 @@ class GaussNewton:
     def _reduced(self, damping: float) -> Reduced:
         return Reduced(self._problem, self._windows, self._point, self._here, damping)
 
-    def _weights(self, point: Point) -> np.ndarray:
-        return point.shared[self._trained] * self._is_weight
+    def _strain(self, point: Point) -> np.ndarray:
+        return (point.shared - self._problem.unknowns.anchor)[self._trained] * self._is_weight
 
     def _solve(self, reduced: Reduced, damping: float, rate: float) -> tuple[np.ndarray, float]:
         """The step of the shared parameters, and the fall in the objective that it should give."""
@@ -143,7 +143,7 @@ class GaussNewton:
             self._penalty * self._is_weight
         )
         gradient = np.zeros(len(trained))
-        gradient[trained] = reduced.gradient[trained] / count + self._penalty * self._weights(
+        gradient[trained] = reduced.gradient[trained] / count + self._penalty * self._strain(
             self._point
         )
         diagonal = (
@@ -169,7 +169,7 @@ class GaussNewton:
         residual = here.path.residual[here.solved.repeat(self._windows.lengths)][: 2**16]
         correlation = _lag_one_correlation(residual)
         samples = here.measured * (1 - correlation) / (1 + correlation)
-        size = _squared(self._weights(self._point))
+        size = _squared(self._strain(self._point))
         for _ in range(5):
             determined = (curvatures / (curvatures + self._penalty)).sum()
             free = max(samples - determined, 0.1 * samples)

@@ -6,6 +6,7 @@ With the residual as a column, one product gives both JᵀJ and Jᵀr.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -142,7 +143,7 @@ def _run_chunks(
 def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) -> tuple[Any, Path]:
     """The states after the block, and the path through it."""
     shared = system.shared_leaves()
-    compare = _on_lanes(system, eqx.Partial(_compare, system), shared)
+    compare = _on_lanes(system, partial(_compare, system), shared)
 
     def advance(y: jax.Array, row: Block) -> tuple[jax.Array, Path]:
         return _on_lanes(system, _step, shared)(y, lanes, row), compare(y, lanes, row)
@@ -163,12 +164,12 @@ def pull_back(
     """
 
     def row_map(y: jax.Array, shared: list[jax.Array], row: Block) -> tuple[jax.Array, jax.Array]:
-        path = _on_lanes(system, eqx.Partial(_compare, system), shared)(y, lanes, row)
+        path = _on_lanes(system, partial(_compare, system), shared)(y, lanes, row)
         return _on_lanes(system, _step, shared)(y, lanes, row), jnp.sum(path.residual**2)
 
     def retreat(done: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         index = chunks * CHUNK_ROWS - 1 - done
-        _, pull = jax.vjp(lambda *args: row_map(*args, _rows(block, index)), states[index], shared)
+        _, pull = jax.vjp(partial(row_map, row=_rows(block, index)), states[index], shared)
         adjoint, gradient = pull((carry[0], jnp.ones(())))
         return adjoint, jax.tree.map(jnp.add, carry[1], gradient)
 
@@ -179,7 +180,7 @@ def pull_back(
         lambda y, shared: _on_lanes(system, _start, shared)(y, lanes, None), y, shared
     )
     adjoint, through_start = pull(adjoint)
-    return adjoint, join(jax.tree.map(jnp.add, gradient, through_start))
+    return adjoint, join([jnp.empty(0), *jax.tree.map(jnp.add, gradient, through_start)])
 
 
 @quick_jit
@@ -226,7 +227,7 @@ def linearise(
         places = slices(model.states)
         return jnp.concatenate([sensitivity[:, places[name]] for name in system.measured], axis=1)
 
-    compare = _on_lanes(system, eqx.Partial(_compare, system), shared)
+    compare = _on_lanes(system, partial(_compare, system), shared)
 
     def advance_row(carry: tuple[Any, Any], row: Block) -> Any:
         path = compare(carry[0], lanes, row)
@@ -236,20 +237,18 @@ def linearise(
         return chained(_step)(*carry, lanes, row), (path, jacobian * column_scale)
 
     def advance(carry: tuple[Any, ...], chunk: Block) -> Any:
-        *state, gram, own_rows = carry
-        state, (path, jacobian) = jax.lax.scan(advance_row, tuple(state), chunk)
+        state, gram, own_rows = carry
+        state, (path, jacobian) = jax.lax.scan(advance_row, state, chunk)
         flat = jacobian.reshape(-1, columns)
         gram += jnp.matmul(flat.T, flat, precision=_HIGHEST)
         own_rows += jnp.einsum("rlmi,rlmj->lij", jacobian[..., :own], jacobian, precision=_HIGHEST)
-        return (*state, gram, own_rows), path
+        return (state, gram, own_rows), path
 
     state = chained(_start)(y, sensitivity, lanes, None) if model.initial else (y, sensitivity)
     sums = jnp.zeros((columns, columns)), jnp.zeros((len(y), own, columns))
     like = jax.eval_shape(compare, y, lanes, _rows(block, 0))
-    (y, sensitivity, gram, own_rows), path = _run_chunks(
-        advance, (*state, *sums), block, chunks, like
-    )
-    return y, sensitivity, path, gram, own_rows
+    (state, gram, own_rows), path = _run_chunks(advance, (state, *sums), block, chunks, like)
+    return *state, path, gram, own_rows
 
 
 def _product(matrix: jax.Array, sensitivity: jax.Array) -> Any:

@@ -29,7 +29,7 @@ def bound_stiffness(group: Group, values: np.ndarray, gradient: np.ndarray) -> n
 
 
 class Reduced:
-    """`matrix` and `gradient` of half the cost in the shared parameters, with the rest at their best."""
+    """Half the cost's `matrix` and `gradient` in the shared parameters, the rest being optimal."""
 
     def __init__(
         self, problem: Problem, windows: Windows, point: Point, here: Sweep, damping: Any

@@ -79,7 +79,7 @@ def settle(problem: Problem, windows: Windows, point: Point, iterations: int) ->
 
 
 def estimate(problem: Problem, windows: Windows, shortest: int, iterations: int) -> None:
-    """Settle on ever more of each window. On all of a long one, a poor guess finds a false minimum."""
+    """Settle on ever more of each window. On a long one, a poor guess finds a false minimum."""
     point = problem.point(windows)
     for length in growing_lengths(shortest, int(windows.lengths.max())):
         point = settle(problem, windows.shortened(length), point, iterations)

@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.devices import working_dtype
 from workbench.runtime.compilation import quick_jit
+from workbench.runtime.devices import working_dtype
 from workbench.ude.equations import join, slices
 from workbench.ude.fitting.kernels import System
 from workbench.ude.fitting.problem import Problem
@@ -34,7 +33,7 @@ def directions(problem: Problem) -> list[tuple[Slot, np.ndarray]]:
     physical = [(slot, _signs(slot.shape)) for slot in slots if slot.kind == Kind.PHYSICS]
     output_bias = {slot.name: slot for slot in slots if slot.kind == Kind.NETWORK}  # The last leaf.
     return physical + [
-        (slot, unit) for slot in output_bias.values() for unit in np.eye(*slot.shape)
+        (slot, unit) for slot in output_bias.values() for unit in np.eye(slot.shape[0])
     ]
 
 

@@ -142,13 +142,13 @@ def _measured_shapes(data: Dataset, offered: dict[str, Any], model: UDE) -> dict
         if name not in offered:
             source = "is not a state" if model.observe is None else "observe does not return"
             raise DataError(
-                f"The data measure {name!r}, which {source}. {suggest(name, offered)} Rename the "
-                f"column with observed={{'name in the model': {name!r}}}, or return it from observe."
+                f"The data measure {name!r}, which {source}. {suggest(name, offered)} Rename "
+                f"the column with observed={{'name in the model': {name!r}}}, or use observe."
             )
         if values.shape[1:] != offered[name]:
             raise DataError(
-                f"A sample of {name!r} has shape {values.shape[1:]} in the data and {offered[name]} "
-                "in the model. Pass an array-valued quantity as (series, sample, ...)."
+                f"A sample of {name!r} has shape {values.shape[1:]} in the data and "
+                f"{offered[name]} in the model. Pass arrays as (series, sample, ...)."
             )
     # The states' own order, so that every dataset with these names compiles alike.
     order = model.states if model.observe is None else sorted(offered)

@@ -8,7 +8,7 @@ from workbench.ude.fitting.probe import arguments_at, probe, probe_some
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.scales import Pace, measure, pace_of, rms
 from workbench.ude.model import networks
-from workbench.ude.neural import Neural, with_fields
+from workbench.ude.neural import Neural, with_fields, with_output
 from workbench.ude.param import show_numbers
 
 # A new network starts almost silent, but not quite: at zero its hidden layers have no gradient.
@@ -46,7 +46,7 @@ def start_new_networks(
             spread.append(np.full(shape, values.std() if varies else fallback).ravel())
         sizes = np.where(np.isfinite(natural[name]), natural[name], 1) * network.scale
         started[name] = with_fields(
-            _with_output(network, _FIRST_OUTPUT),
+            with_output(network, _FIRST_OUTPUT),
             centre=np.concatenate(centre),
             spread=np.concatenate(spread),
             scale=network.scale if network.scale_given else sizes,
@@ -110,14 +110,5 @@ def check_start(problem: Problem) -> None:
 def _silence_new_networks(problem: Problem) -> None:
     """Zero their output layers, which leaves the physics alone."""
     model = problem.unknowns.snapshot()
-    silent = {
-        name: _with_output(net, 0) for name, net in networks(model).items() if not net.trained
-    }
+    silent = {name: with_output(net, 0) for name, net in networks(model).items() if not net.trained}
     problem.unknowns.adopt(with_fields(model, params=model.params | silent))
-
-
-def _with_output(network: Neural, factor: float) -> Neural:
-    weights, biases = (
-        (*layers[:-1], layers[-1] * factor) for layers in (network.weights, network.biases)
-    )
-    return with_fields(network, weights=weights, biases=biases)

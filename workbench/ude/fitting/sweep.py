@@ -11,7 +11,7 @@ from workbench.runtime.devices import map_on_threads, working_dtype
 from workbench.ude.equations import size_of
 from workbench.ude.fitting import kernels
 from workbench.ude.fitting.problem import Point, Problem
-from workbench.ude.fitting.windows import Packed, Windows
+from workbench.ude.fitting.windows import Windows
 
 # Beyond this a sum of squares is a blow-up, and about to overflow in float32.
 _BLOWN_UP = 1e24
@@ -89,7 +89,7 @@ class _Sweeper:
 
         own_rows = None
         if derivatives in {Derivatives.OWN, Derivatives.ALL}:
-            shared_scale = unknowns.shared.scale if with_shared else []
+            shared_scale = unknowns.shared.scale if with_shared else np.empty(0)
             scale = np.concatenate(
                 [unknowns.state_scale, unknowns.per_series.scale, shared_scale, [1]]
             )
