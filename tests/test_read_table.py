@@ -114,6 +114,11 @@ def test_dates_and_clock_times_become_seconds(read, first, second, seconds):
     assert np.diff(read(f"run,t,x,A\n1,{first},1,1\n1,{second},2,1\n").t) == [seconds]
 
 
+def test_series_labels_that_look_alike_are_reported(read):
+    with pytest.warns(wb.WorkbenchWarning, match="'left', 'Left.'"):
+        assert len(read("run,t,x,A\nleft,0,1,1\nLeft.,1,1,1\n")) == 2
+
+
 def test_the_decimal_mark_can_be_given(read):
     table = "run;t;x;A\n1;0;1,250;1\n"
     with pytest.raises(wb.DataError, match=r"line 2, column 'x'.*decimal="):

@@ -242,8 +242,19 @@ def _series(table: _Table, column: Column) -> tuple[np.ndarray, np.ndarray]:
     if as_numbers.notna().all() and as_numbers.nunique() == plain.nunique():
         whole = (as_numbers % 1 == 0).all() and as_numbers.abs().max() < 2**53
         labels = as_numbers.astype(np.int64) if whole else as_numbers
+    else:
+        _warn_of_lookalikes(labels.drop_duplicates(), column)
     merged, ids = pd.factorize(labels, sort=True)
     return merged[codes], np.asarray(ids)
+
+
+def _warn_of_lookalikes(labels: pd.Series, column: Column) -> None:
+    plain = labels.str.normalize("NFKC").str.casefold().str.rstrip(".,;:")
+    if len(alike := plain[plain.duplicated()]):
+        warn(
+            f"Column {column!r} has the labels {listing(labels[plain == alike.iloc[0]])}, which "
+            "are read as different series. If they are one, spell them alike."
+        )
 
 
 def _constant(

@@ -129,7 +129,7 @@ def fit_job(
             if held_out and (number - 1) % choice.method.steps_per_check == 0:
                 held_out_loss = held_out.check(number, step.score).loss
             paused = time.perf_counter()
-            seconds, activity = paused - began - waiting, _activity(choice.name, step, problem)
+            seconds, activity = paused - began - waiting, _activity(choice.name, step, schedule)
             history.append(
                 {
                     "step": number,
@@ -219,10 +219,11 @@ def _held_out(schedule: Schedule, validate: Dataset, window: int | None, seed: i
     return HeldOut(problem, training, schedule.shortest, window or len(validate.t), seed)
 
 
-def _activity(method: str, step: Step, problem: Problem) -> str:
+def _activity(method: str, step: Step, schedule: Schedule) -> str:
+    problem, physics = schedule.problem, "" if schedule.stage.trains_networks else ", physics only"
     windows = f", windows of {step.window}" if step.window < problem.data.lengths.max() else ""
     failed = f", {step.score.failed:,} failed" if step.score.failed else ""
-    return f"{method} on {step.series:,} of {len(problem.data):,} series{windows}{failed}"
+    return f"{method} on {step.series:,} of {len(problem.data):,} series{physics}{windows}{failed}"
 
 
 def _closing_warnings(status: Status, score: Score, asked_to_end: bool) -> list[str]:

@@ -45,8 +45,8 @@ class Panel:
         self._status, self._chart, self._messages = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._status.add_class("workbench-status")
         for control in self.controls.values():
-            control.style.description_width = "7em"
-            control.layout.width = "26em"
+            control.style.description_width = "8em"
+            control.layout.width = "28em"
             control.observe(lambda _: self._redraw(), "value")
         self.widget = widgets.VBox(
             [

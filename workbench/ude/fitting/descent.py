@@ -19,6 +19,8 @@ from workbench.ude.fitting.windows import Windows
 _PLATEAU = 2e-3
 _LEAST_RATE, _LEAST_ROUGH_RATE = 1 / 200, 1 / 3
 
+_ROUGH_BATCH_WINDOWS, _ROUGH_WATCHED_WINDOWS = 64, 256
+
 
 class Step(NamedTuple):
     score: Score
@@ -46,10 +48,11 @@ class Descent:
         if self.noisy:
             status = yield from self._until_plateau(windows, tolerance, numbers, limit is None)
             self.keep_best()
+            self.score = self._watch(windows)
             return status
         self._method.load(windows)
         for _ in numbers:
-            step = self._step(windows, 1.0)
+            step = self._step(windows, len(windows.distinct_series), 1.0)
             self.score = step.score
             yield step
             if verdict := self._method.verdict(tolerance):
@@ -70,16 +73,16 @@ class Descent:
     ) -> Steps:
         """Halve the step length whenever the loss on `watched` stops falling."""
         problem, method = self._problem, self._method
+        sample = watched
+        if not to_the_end:
+            watched = self._sampler.thinned(sample, _ROUGH_WATCHED_WINDOWS)
         self.score = milestone = self._watch(watched)
         self._best = self.score, problem.unknowns.values, watched
-        rate, waited, windows = 1.0, 0, watched
+        rate, waited = 1.0, 0
         for number in numbers:
-            if self._sampler.minibatches:
-                windows = Windows.cut(problem.data, next(self._sampler.batches), watched.length)
-                estimate_new(problem, windows, self._shortest)
-            if self._sampler.minibatches or number == 1:
-                method.load(windows)
-            yield self._step(windows, rate)
+            windows = self._batch(sample, to_the_end)
+            method.load(windows)
+            yield self._step(windows, self._sampler.batch_size, rate)
             if number % method.steps_per_check:
                 continue
             self.score, waited = self._watch(watched), waited + 1
@@ -101,6 +104,16 @@ class Descent:
                     return self._plateau_status(watched)
         return Status.OUT_OF_STEPS
 
+    def _batch(self, sample: Windows, whole: bool) -> Windows:
+        windows = sample
+        if self._sampler.minibatches:
+            windows = Windows.cut(self._problem.data, next(self._sampler.batches), sample.length)
+        if not whole:  # Short windows are many, and a rough step needs only a few.
+            most = max(len(windows.distinct_series), _ROUGH_BATCH_WINDOWS)
+            windows = self._sampler.thinned(windows, most)
+        estimate_new(self._problem, windows, self._shortest)
+        return windows
+
     def _plateau_status(self, watched: Windows) -> Status:
         problem = self._problem
         left = downhill_gain(problem, watched, np.ones(len(problem.unknowns.shared), bool))
@@ -115,7 +128,7 @@ class Descent:
         problem.keep(windows, point)
         return Score.of(sweep(problem, windows, point, Derivatives.NONE), windows)
 
-    def _step(self, windows: Windows, rate: float) -> Step:
+    def _step(self, windows: Windows, series: int, rate: float) -> Step:
         score = self._method.step(rate)
         if not self.series_used.any() and not np.isfinite(score.loss):
             raise WorkbenchError(
@@ -124,4 +137,4 @@ class Descent:
                 "roots and logarithms, or pass a shorter window."
             )
         self.series_used[windows.series] = True
-        return Step(score, len(windows.distinct_series), windows.length)
+        return Step(score, series, windows.length)

@@ -21,13 +21,13 @@ class Sampler:
         values = problem.measured_values()
         # A sample of series with nothing measured would look like a perfect fit.
         self._order = self._rng.permutation(np.flatnonzero(values))
-        self._batch_size = min(batch_size or len(self._order), len(self._order))
-        self.minibatches = resample and self._batch_size < len(self._order)
+        self.batch_size = min(batch_size or len(self._order), len(self._order))
+        self.minibatches = resample and self.batch_size < len(self._order)
         if self.minibatches:
             self.sizes = [WATCHED_SERIES]
         elif batch_size:
             self._order = self._order[:batch_size]
-            self.sizes = [self._batch_size]
+            self.sizes = [self.batch_size]
         else:
             needed = _VALUES_PER_UNKNOWN * len(problem.unknowns.shared)
             enough = int(np.searchsorted(np.cumsum(values[self._order]), needed)) + 1
@@ -37,9 +37,13 @@ class Sampler:
     def first(self, size: int, length: int) -> Windows:
         return Windows.cut(self._data, np.sort(self._order[:size]), length)
 
+    def thinned(self, windows: Windows, most: int) -> Windows:
+        """At most `most` of `windows`, at random."""
+        return windows[np.sort(self._rng.permutation(len(windows))[:most])]
+
     def _batches(self) -> Iterator[np.ndarray]:
         """Pass after pass over the series, each in a new order."""
-        size, waiting = self._batch_size, np.empty(0, int)
+        size, waiting = self.batch_size, np.empty(0, int)
         while True:
             if len(waiting) < size:
                 shuffled = self._rng.permutation(self._order)

@@ -44,12 +44,16 @@ class Schedule:
         self.shortest = scales.shortest_window(problem, self._pace, self._rows)
         self._longest = min(window or len(data.t), int(data.lengths.max()))
         self._stages = self._plan(grow=window is None)
-        self.window = self._stages[0].length
+        self.stage = self._stages[0]
         # However few steps the user allows, half of them are left for the last stage.
         share = max_steps // (2 * (len(self._stages) + len(sampler.sizes) - 1))
         self._rough_steps = int(np.clip(share, 1, _MOST_ROUGH_CHECKS * method.steps_per_check))
         self.descent = Descent(problem, method, sampler, self.shortest)
         self.notes: list[str] = []
+
+    @property
+    def window(self) -> int:
+        return self.stage.length
 
     def steps(self) -> Steps:
         problem, before = self.problem, None
@@ -64,7 +68,7 @@ class Schedule:
                 if stage.trains_networks:
                     break
                 continue
-            self.window, before = stage.length, stage
+            self.stage = before = stage
             windows = self._sample(self._size)
             if not same_unknowns:
                 problem.level = 0

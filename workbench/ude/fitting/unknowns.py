@@ -83,6 +83,7 @@ class Unknowns:
 
     def __init__(self, model: UDE) -> None:
         self.shared, self.per_series = Group(), Group()
+        self._order = list(model.params)  # JAX sorts the keys of a dict.
         self.state_scale = np.ones(size_of(model.states))
         for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(model)):
             section, name = path[0].name, path[1].key
@@ -120,7 +121,8 @@ class Unknowns:
                 leaves[slot.leaf] = (
                     jax.device_put(array) if isinstance(original, jax.Array) else array
                 )
-        return jax.tree.unflatten(self._structure, leaves)
+        model = jax.tree.unflatten(self._structure, leaves)
+        return with_fields(model, params={name: model.params[name] for name in self._order})
 
 
 def is_real_array(leaf: Any) -> bool:
