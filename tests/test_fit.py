@@ -161,21 +161,35 @@ def test_snapshots_stay_valid_and_a_callback_can_stop():
     assert result.params["stiffness"] == seen[-1][1] != model.params["stiffness"].value == 3
 
 
-def test_held_out_data_choose_the_model():
+def test_stopping_keeps_the_best_model_on_held_out_data():
     seen = []
+
+    def watch(progress):
+        seen.append(progress)
+        if progress.model.params["k"].value > 2:
+            raise StopIteration
+
     result = fit(
         decay_model(wb.Param(0.2)),
         decay_data(k=3),
         validate=decay_data(k=1),
         method="adam",
-        callback=seen.append,
+        callback=watch,
     )
     best = min(
         (progress for progress in seen if progress.held_out), key=lambda progress: progress.held_out
     )
-    assert seen[-1].model.params["k"].value == pytest.approx(3, rel=0.01)
+    assert result.status == "stopped"
     assert result.params["k"] == best.model.params["k"].value == pytest.approx(1, abs=0.15)
     assert result.held_out == best.held_out
+
+
+def test_held_out_data_overrule_a_converged_network_but_not_plain_physics():
+    data = {"data": decay_data(k=3), "validate": decay_data(k=1)}
+    assert fit(decay_model(wb.Param(0.2)), **data).params["k"] == pytest.approx(3, rel=1e-4)
+    result = fit(decay_model(wb.Neural("x", width=2)), **data)
+    assert result.held_out == result.history["held_out"].min() < result.history["held_out"].iloc[-1]
+    assert "the best on held-out data" in repr(result)
 
 
 def test_the_held_out_loss_of_the_training_data_is_the_training_loss():

@@ -235,3 +235,12 @@ def test_a_series_that_blows_up_is_counted_and_spares_the_rest(method):
         result = fit(wb.UDE(fragile, ["x"], {"k": wb.Param(1)}), data, method=method)
     assert result.history["failed"].iloc[-1] == 1
     assert result.params["k"] == pytest.approx(2, rel=2e-3)
+
+
+def test_one_quick_series_among_many_slow_ones_gets_fine_enough_steps():
+    t, speed = np.linspace(0, 1, 11), np.where(np.arange(1000) == 500, 20.0, 1.0)
+    data = from_arrays(t, {"x": np.exp(-2 * np.outer(speed, t))}, constants={"speed": speed})
+    model = wb.UDE(lambda t, y, u, p: {"x": -p.k * u.speed * y.x}, ["x"], {"k": wb.Param(1)})
+    result = fit(model, data)
+    assert result.params["k"] == pytest.approx(2, rel=1e-4)
+    assert result.loss < 1e-8

@@ -10,8 +10,9 @@ from workbench.runtime.errors import DataError, whole_number
 from workbench.runtime.events import warn
 from workbench.ude.equations import size_of, split
 from workbench.ude.fitting import scales, start, step_size
+from workbench.ude.fitting.checks import require_dataset
 from workbench.ude.fitting.own_unknowns import estimate
-from workbench.ude.fitting.problem import Problem, require_dataset
+from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sweep import Derivatives, sweep
 from workbench.ude.fitting.unknowns import Unknowns
 from workbench.ude.fitting.windows import Windows

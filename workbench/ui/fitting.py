@@ -11,8 +11,8 @@ from workbench.data.dataset import Dataset
 from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
 from workbench.runtime.progress import Job
 from workbench.ude.fit import fit_job
+from workbench.ude.fitting.checks import require_dataset
 from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
-from workbench.ude.fitting.problem import require_dataset
 from workbench.ude.model import UDE, networks, require_model
 from workbench.ude.neural import rebuilt, with_fields
 from workbench.ude.result import Fit

@@ -39,7 +39,8 @@ class Descent:
         """Whether progress must be judged on a watched sample, and not step by step."""
         self.score = Score(0, np.inf)
         """Of the present model, on the latest fixed or watched sample."""
-        self.series_used = np.zeros(len(problem.data), bool)
+        self.series_loss = np.full(len(problem.data), np.nan)
+        """Each series' loss when it was last in a step: infinite if it failed, NaN if never."""
         self._best: tuple[Score, np.ndarray, Windows] | None = None
 
     def run(self, windows: Windows, tolerance: Tolerance, limit: int | None) -> Steps:
@@ -129,12 +130,13 @@ class Descent:
         return Score.of(sweep(problem, windows, point, Derivatives.NONE), windows)
 
     def _step(self, windows: Windows, series: int, rate: float) -> Step:
-        score = self._method.step(rate)
-        if not self.series_used.any() and not np.isfinite(score.loss):
+        result = self._method.step(rate)
+        if not result.solved.any() and np.isnan(self.series_loss).all():
             raise WorkbenchError(
                 "With the starting values, every series blows up or turns to NaN within "
                 f"{windows.length} samples. Check the signs and sizes in params, guard square "
                 "roots and logarithms, or pass a shorter window."
             )
-        self.series_used[windows.series] = True
-        return Step(score, series, windows.length)
+        cost, values = (np.bincount(windows.owner, part) for part in (result.cost, result.count))
+        self.series_loss[windows.distinct_series] = cost / values.clip(min=1)
+        return Step(Score.of(result, windows), series, windows.length)

@@ -4,11 +4,11 @@ import numpy as np
 import scipy.linalg
 
 from workbench.ude.fitting import rehearsal
-from workbench.ude.fitting.method import Score, Status, Tolerance
+from workbench.ude.fitting.method import Status, Tolerance
 from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping, own_gain
 from workbench.ude.fitting.own_unknowns import rounding_noise
 from workbench.ude.fitting.problem import Point, Problem
-from workbench.ude.fitting.sweep import Derivatives, sweep
+from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
 from workbench.ude.fitting.unknowns import Kind
 from workbench.ude.fitting.windows import Windows
 
@@ -40,35 +40,26 @@ class GaussNewton:
         self._gains = [np.inf, np.inf]
         self._expected, self._at_trust_limit, self._moved = np.inf, False, True
 
-    def step(self, rate: float) -> Score:
-        here, live = self._here, self._here.solved
-        if live.any():
-            step, expected = self._proposal(rate)
-            trial = self._problem.moved(self._point, step)
-            there = sweep(self._problem, self._windows, trial, Derivatives.ALL)
-            gain = (here.cost[live] - there.cost[live]).sum() / here.measured
-            gain += self._penalty * (
-                _squared(self._strain(self._point)) - _squared(self._strain(trial))
-            )
-            if gain > 0 and self._gains[-1] == np.inf:
-                # What new series gain by settling their own unknowns can hide a bad shared step.
-                before = own_gain(self._problem, self._windows, self._point, here) / here.measured
-                after = own_gain(self._problem, self._windows, trial, there) / here.measured
-                if after < before / 2 and expected - before > rounding_noise(here.loss):
-                    gain, expected = gain - before + after, expected - before
-            self._expected, self._moved = expected, gain > 0
-            agreement = min(gain / max(expected, 1e-300), 1)
-            self._at_trust_limit |= not agreement > 0.75
-            if self._moved:
-                self._point, self._here, self._gains = trial, there, [self._gains[-1], gain]
-                self._problem.keep(self._windows, trial)
-                # Nielsen's rule, but quicker until the first disappointment.
-                shrink = max(1 / 3 if self._at_trust_limit else 0.1, 1 - (2 * agreement - 1) ** 3)
-                self._damping, self._growth = max(self._damping * shrink, least_damping()), 2.0
-            else:
-                self._damping, self._growth = self._damping * self._growth, self._growth * 2
-                self._damping = min(self._damping, 10 * _RUNAWAY_DAMPING)
-        return Score.of(self._here, self._windows)
+    def step(self, rate: float) -> Sweep:
+        if not self._here.solved.any():
+            return self._here
+        step, expected = self._proposal(rate)
+        trial = self._problem.moved(self._point, step)
+        there = sweep(self._problem, self._windows, trial, Derivatives.ALL)
+        gain, self._expected = self._judged(trial, there, expected)
+        self._moved = gain > 0
+        agreement = gain / self._expected if gain < self._expected > 0 else float(self._moved)
+        self._at_trust_limit |= agreement < 0.75
+        if self._moved:
+            self._point, self._here, self._gains = trial, there, [self._gains[-1], gain]
+            self._problem.keep(self._windows, trial)
+            # Nielsen's rule, but quicker until the first disappointment.
+            shrink = max(1 / 3 if self._at_trust_limit else 0.1, 1 - (2 * agreement - 1) ** 3)
+            self._damping, self._growth = max(self._damping * shrink, least_damping()), 2.0
+        else:
+            self._damping = min(self._damping * self._growth, 10 * _RUNAWAY_DAMPING)
+            self._growth *= 2
+        return self._here
 
     def verdict(self, tolerance: Tolerance) -> Status | None:
         if not self._here.solved.any():
@@ -87,6 +78,19 @@ class GaussNewton:
             if crawling and self._promise(min(self._damping, 1e-2)) < 10 * enough:
                 return Status.CONVERGED
         return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
+
+    def _judged(self, trial: Point, there: Sweep, expected: float) -> tuple[float, float]:
+        """The objective's real fall, and the expected one. No gain makes up for a lost window."""
+        here, live = self._here, self._here.solved
+        relief = _squared(self._strain(self._point)) - _squared(self._strain(trial))
+        gain = (here.cost[live] - there.cost[live]).sum() / here.measured + self._penalty * relief
+        if gain > 0 and self._gains[-1] == np.inf:
+            # What new series gain by settling their own unknowns can hide a bad shared step.
+            before = own_gain(self._problem, self._windows, self._point, here) / here.measured
+            after = own_gain(self._problem, self._windows, trial, there) / here.measured
+            if after < before / 2 and expected - before > rounding_noise(here.loss):
+                return gain - before + after, expected - before
+        return gain, expected
 
     def _proposal(self, rate: float) -> tuple[Point, float]:
         while True:
@@ -139,16 +143,12 @@ class GaussNewton:
         """The step of the shared parameters, and the fall in the objective that it should give."""
         trained, count = self._trained, self._here.measured
         shared, values = self._problem.unknowns.shared, self._point.shared
-        matrix = reduced.matrix[np.ix_(trained, trained)] / count + np.diag(
-            self._penalty * self._is_weight
-        )
-        gradient = np.zeros(len(trained))
-        gradient[trained] = reduced.gradient[trained] / count + self._penalty * self._strain(
-            self._point
-        )
-        diagonal = (
-            damping * self._damping_scale() + bound_stiffness(shared, values, gradient)[trained]
-        )
+        matrix = reduced.matrix[np.ix_(trained, trained)] / count
+        matrix += np.diag(self._penalty * self._is_weight)
+        gradient = reduced.gradient / count
+        gradient[trained] += self._penalty * self._strain(self._point)
+        stiffness = bound_stiffness(shared, values, gradient)[trained]
+        diagonal = damping * self._damping_scale() + stiffness
         step = np.zeros(len(trained))
         step[trained] = -rate * _solve_definite(matrix + np.diag(diagonal), gradient[trained])
         expected = -2 * gradient @ step - step[trained] @ matrix @ step[trained]
@@ -185,11 +185,7 @@ def _lag_one_correlation(residual: np.ndarray) -> float:
 
 
 def _solve_definite(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    return (
-        scipy.linalg.cho_solve((np.linalg.cholesky(matrix), True), vector)
-        if len(vector)
-        else vector
-    )
+    return scipy.linalg.cho_solve((np.linalg.cholesky(matrix), True), vector)
 
 
 def _squared(vector: np.ndarray) -> float:

@@ -11,7 +11,7 @@ import optax
 
 from workbench.runtime.optimisers import Descent, Lbfgs
 from workbench.ude.fitting import own_unknowns
-from workbench.ude.fitting.method import Score, Status, Tolerance
+from workbench.ude.fitting.method import Status, Tolerance
 from workbench.ude.fitting.problem import Point, Problem
 from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
 from workbench.ude.fitting.windows import Windows
@@ -68,7 +68,7 @@ class OptaxDescent:
     def load(self, windows: Windows) -> None:
         self._windows = windows
 
-    def step(self, rate: float) -> Score:
+    def step(self, rate: float) -> Sweep:
         problem, windows, unknowns = self._problem, self._windows, self._problem.unknowns
         point, result, gradient = slope_at(problem, windows, problem.point(windows), self._trained)
         if result.solved.mean() <= 0.5 and unknowns.values is not self._last_sound:
@@ -81,7 +81,7 @@ class OptaxDescent:
         unknowns.values = unknowns.shared.moved(
             point.shared, self._rate * rate * self._caution * step
         )
-        return Score.of(result, windows)
+        return result
 
     def verdict(self, tolerance: Tolerance) -> None:
         """Single steps say nothing here. The schedule watches for a plateau."""
@@ -104,10 +104,9 @@ class LimitedMemoryBfgs:
         self._windows = windows
         self._here = slope_at(self._problem, windows, self._problem.point(windows), self._trained)
         self._problem.keep(windows, self._here.point)
-        self._losses, self._blocked_gain = [self._here.result.loss], np.inf
-        self._blocked = False
+        self._losses, self._blocked = [self._here.result.loss], False
 
-    def step(self, rate: float) -> Score:
+    def step(self, rate: float) -> Sweep:
         here = self._here
         there = self._search(self._memory.direction(here.gradient) * (here.gradient != 0), rate)
         self._blocked = there is None and not self._remembers
@@ -120,7 +119,7 @@ class LimitedMemoryBfgs:
             self._problem.keep(self._windows, there.point)
             self._here = there
         self._losses.append(self._here.result.loss)
-        return Score.of(self._here.result, self._windows)
+        return self._here.result
 
     def verdict(self, tolerance: Tolerance) -> Status | None:
         enough = tolerance.at(self._losses[-1])

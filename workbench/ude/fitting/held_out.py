@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.data.dataset import Dataset
 from workbench.ude.fitting.method import Score
 from workbench.ude.fitting.own_unknowns import estimate, settle
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sampling import WATCHED_SERIES
+from workbench.ude.fitting.start import guess_hidden_states
 from workbench.ude.fitting.sweep import Derivatives, sweep
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE
@@ -24,8 +26,10 @@ class HeldOut:
     """Series that move no shared parameter. Their own unknowns are estimated anew each time."""
 
     def __init__(
-        self, problem: Problem, training: Problem, shortest: int, length: int, seed: int
+        self, data: Dataset, training: Problem, shortest: int, window: int | None, seed: int
     ) -> None:
+        problem, length = Problem(training.unknowns, data, like=training), window or len(data.t)
+        guess_hidden_states(problem, np.arange(len(data.t)))
         self._problem, self._training, self._shortest = problem, training, shortest
         series = np.random.default_rng(seed).permutation(np.flatnonzero(problem.measured_values()))
         self._windows = Windows.cut(problem.data, np.sort(series[:WATCHED_SERIES]), length)

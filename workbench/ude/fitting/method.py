@@ -60,7 +60,7 @@ class Method(Protocol):
     def load(self, windows: Windows) -> None:
         """Take the next steps on these windows."""
 
-    def step(self, rate: float) -> Score:
+    def step(self, rate: float) -> Sweep:
         """Take one step, shortened by the factor `rate`, and keep it in the problem."""
 
     def verdict(self, tolerance: Tolerance) -> Status | None:

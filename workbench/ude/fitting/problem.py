@@ -124,14 +124,6 @@ class Problem:
         return states
 
 
-def require_dataset(role: str, data: Any) -> None:
-    if not isinstance(data, Dataset):
-        raise DataError(
-            f"{role} must be a Dataset, got {type(data).__name__}. "
-            "Make one with read_table or Dataset.from_arrays."
-        )
-
-
 def _interpolated_as(data: Dataset, kinds: dict[str, str]) -> Dataset:
     remembered = {name: kind for name, kind in kinds.items() if name in data.guessed}
     return replace(data, interpolation=data.interpolation | remembered)

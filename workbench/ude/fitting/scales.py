@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.ude.equations import slices
+from workbench.ude.equations import slices, split
 from workbench.ude.fitting.probe import directions, probe_some
 from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.unknowns import Kind
+from workbench.ude.fitting.unknowns import Group, Kind
 
 _MOST_ROWS = 2**16
 # A parameter that starts at or near zero still takes steps of a useful size.
@@ -52,65 +52,57 @@ def shortest_window(problem: Problem, pace: Pace, rows: np.ndarray) -> int:
 
 
 def measure(problem: Problem, rows: np.ndarray, pace: Pace) -> dict[str, np.ndarray]:
-    """Set the scales of the unknowns. Returns how far each network's outputs should reach."""
+    """Set the scales of the unknowns. Returns the natural size of each parameter and output."""
     unknowns, places = problem.unknowns, slices(problem.state_shapes)
+    state_sizes, other_sizes = np.split(_natural_sizes(problem, rows, pace), [len(places)])
+    natural: dict[str, np.ndarray] = {}
+    for (slot, _), size in zip(directions(problem), other_sizes, strict=True):
+        natural[slot.name] = np.append(natural.get(slot.name, []), size)
+    least = {name: _LEAST_SHARE_OF_NATURAL_SIZE * size[0] for name, size in natural.items()}
+    for (name, place), size in zip(places.items(), state_sizes, strict=True):
+        unknowns.state_scale[place] = least[f"{name}(0)"] = size
+    _scale_group(unknowns.shared, unknowns.values, least)
+    _scale_group(unknowns.per_series, np.median(problem.per_series, axis=0), least)
+    return natural
+
+
+def _natural_sizes(problem: Problem, rows: np.ndarray, pace: Pace) -> np.ndarray:
+    """One for each state, then one for each of `directions`: infinite if it has no effect."""
     found = probe_some(problem, rows)
-    slope_effect, measured_effect = (
-        _typical_effect(effect, shapes)
-        for effect, shapes in (
-            (found.slope_effect, problem.state_shapes),
-            (found.measured_effect, problem.measured),
-        )
-    )
+    slope_effect = _typical_effect(found.slope_effect, problem.state_shapes)
+    measured_effect = _typical_effect(found.measured_effect, problem.measured)
     columns = [place.start for place in slices(problem.measured).values()]
     spread, measured_rate = problem.spread[columns], pace.rate[columns]
     time_scale = np.min(spread / measured_rate)
+    states = split(problem.states[rows], problem.state_shapes)
+    size, rate = np.full(len(states), np.inf), np.full(len(states), np.inf)
 
-    size, rate = np.full(len(places), np.inf), np.full(len(places), np.inf)
-
-    def natural() -> np.ndarray:
+    def from_effects() -> np.ndarray:
+        rates = np.where(np.isfinite(rate), rate, size / time_scale)
         with np.errstate(divide="ignore"):
-            return np.hstack([rate / slope_effect, spread / measured_effect]).min(axis=1)
+            return np.hstack([rates / slope_effect, spread / measured_effect]).min(axis=1)
 
-    for index, (name, place) in enumerate(places.items()):
-        values = problem.states[rows, place]
+    for index, (name, values) in enumerate(states.items()):
         if name not in problem.hidden and problem.trace.equations.model.observe is None:
             column = list(problem.measured).index(name)
             size[index], rate[index] = spread[column], measured_rate[column]
-        elif problem.estimated[rows].any() and values.std() > 1e-6 * rms(values):
-            size[index], rate[index] = values.std(), values.std() / time_scale
-    for _ in places:  # Each round reaches the states one equation further from the data.
-        size = np.where(np.isfinite(size), size, natural()[: len(places)])
-        rate = np.where(np.isfinite(rate), rate, size / time_scale)
-    for index, place in enumerate(places.values()):
-        size[index] = (
-            size[index] if np.isfinite(size[index]) else rms(problem.states[rows, place]) or 1
-        )
-        unknowns.state_scale[place] = size[index]
-    rate = np.where(np.isfinite(rate), rate, size / time_scale)
+        elif problem.estimated[rows].any() and varies(values):
+            size[index] = values.std()
+    for _ in states:  # Each round reaches the states one equation further from the data.
+        size = np.where(np.isfinite(size), size, from_effects()[: len(states)])
+    size = np.where(np.isfinite(size), size, [rms(values) or 1 for values in states.values()])
+    return np.concatenate([size, from_effects()[len(states) :]])
 
-    sizes: dict[str, np.ndarray] = {}
-    for (slot, _), value in zip(directions(problem), natural()[len(places) :], strict=True):
-        sizes[slot.name] = np.append(sizes.get(slot.name, []), value)
-    for group in (unknowns.shared, unknowns.per_series):
-        values = (
-            unknowns.values if group is unknowns.shared else np.median(problem.per_series, axis=0)
-        )
-        for slot in group.slots:
-            value = values[slot.place]
-            if slot.kind == Kind.PHYSICS:
-                is_state = slot.name.removesuffix("(0)") in places and slot.name.endswith("(0)")
-                least = (
-                    size[list(places).index(slot.name[:-3])]
-                    if is_state
-                    else _LEAST_SHARE_OF_NATURAL_SIZE * sizes[slot.name][0]
-                )
-                scale = np.maximum(np.abs(value), least if np.isfinite(least) else 0)
-                width = (group.upper - group.lower)[slot.place]
-                group.scale[slot.place] = np.minimum(np.where(scale > 0, scale, 1), width)
-            elif slot.kind == Kind.MODULE:
-                group.scale[slot.place] = rms(value) or 1
-    return sizes
+
+def _scale_group(group: Group, values: np.ndarray, least: dict[str, float]) -> None:
+    for slot in group.slots:
+        value = values[slot.place]
+        if slot.kind == Kind.PHYSICS:
+            scale = np.maximum(np.abs(value), np.nan_to_num(least[slot.name], posinf=0))
+            width = (group.upper - group.lower)[slot.place]
+            group.scale[slot.place] = np.minimum(np.where(scale > 0, scale, 1), width)
+        elif slot.kind == Kind.MODULE:
+            group.scale[slot.place] = rms(value) or 1
 
 
 def _typical_effect(effect: np.ndarray, shapes: dict[str, Any]) -> np.ndarray:
@@ -122,3 +114,7 @@ def _typical_effect(effect: np.ndarray, shapes: dict[str, Any]) -> np.ndarray:
 
 def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(values**2))) if values.size else 0.0
+
+
+def varies(values: np.ndarray) -> bool:
+    return bool(values.std() > 1e-6 * rms(values))

@@ -135,11 +135,15 @@ class Schedule:
         problem, (*smaller, largest) = self.problem, self._sampler.sizes
         for size in smaller:
             yield from self.descent.run(self._sample(size), _GROWING, self._rough_steps)
-        windows, checked = self._sample(largest), self._sampler.first(WATCHED_SERIES, self.window)
+        windows = self._sample(largest)
         while True:
             status = yield from self.descent.run(windows, tolerance, None)
-            # The fitted equations may be quicker than those that the step was chosen for.
-            level = problem.level
+            # The fitted equations may be quicker than those that the step was chosen for, and a
+            # rare series that is too quick for it is among those that fit worst.
+            losses, level = self.descent.series_loss, problem.level
+            worst = np.argsort(-losses)[: min(FEW_SERIES, np.count_nonzero(~np.isnan(losses)))]
+            typical = self._sampler.first(WATCHED_SERIES, self.window).series
+            checked = Windows.cut(problem.data, np.union1d(typical, worst), self.window)
             if not refine(problem, checked, self._method.derivatives):
                 self.notes.append(
                     f"With {2**FINEST_LEVEL:,} integration steps per sample, halving them still "

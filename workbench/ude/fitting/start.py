@@ -6,7 +6,7 @@ from workbench.runtime.errors import WorkbenchError
 from workbench.ude.equations import slices, split
 from workbench.ude.fitting.probe import arguments_at, probe, probe_some
 from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.scales import Pace, measure, pace_of, rms
+from workbench.ude.fitting.scales import Pace, measure, pace_of, rms, varies
 from workbench.ude.model import networks
 from workbench.ude.neural import Neural, with_fields, with_output
 from workbench.ude.param import show_numbers
@@ -41,9 +41,8 @@ def start_new_networks(
         for key, shape in zip(network.inputs, network.input_shapes, strict=True):
             values = known[key]
             fallback = np.max(state_scale[key]) if key in state_scale else rms(values) or 1.0
-            varies = values.std() > 1e-6 * rms(values)
             centre.append(np.full(shape, values.mean()).ravel())
-            spread.append(np.full(shape, values.std() if varies else fallback).ravel())
+            spread.append(np.full(shape, values.std() if varies(values) else fallback).ravel())
         sizes = np.where(np.isfinite(natural[name]), natural[name], 1) * network.scale
         started[name] = with_fields(
             with_output(network, _FIRST_OUTPUT),

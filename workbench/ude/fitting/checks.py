@@ -1,0 +1,64 @@
+"""Refuse a fit that cannot work, before any training."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.data.dataset import Dataset
+from workbench.runtime.errors import DataError, WorkbenchError, listing, whole_number
+from workbench.ude.fitting.problem import Problem
+
+
+def require_dataset(role: str, data: Any) -> None:
+    if not isinstance(data, Dataset):
+        raise DataError(
+            f"{role} must be a Dataset, got {type(data).__name__}. "
+            "Make one with read_table or Dataset.from_arrays."
+        )
+
+
+def check_options(batch_size: Any, resample: bool, window: Any, max_steps: Any, seed: Any) -> None:
+    whole_number("seed", seed, least=0)
+    if window is not None:
+        whole_number("window", window, least=2)
+    if max_steps is not None:
+        whole_number("max_steps", max_steps)
+    if batch_size is not None:
+        whole_number("batch_size", batch_size)
+    elif not resample:
+        raise WorkbenchError("resample=False keeps a sample of a fixed size. Give batch_size.")
+
+
+def check_data(data: Dataset, validate: Dataset | None) -> None:
+    require_dataset("data", data)
+    for name, values in data.observed.items():
+        if np.isnan(values).all():
+            raise DataError(f"{name!r} has no measured value. Leave it out of observed.")
+    if data.lengths.max() < 2:
+        raise DataError("Each series has one sample, so no change shows. Check the series column.")
+    if validate is None:
+        return
+    require_dataset("validate", validate)
+    for role in ("observed", "inputs", "constants"):
+        if names := getattr(data, role).keys() ^ getattr(validate, role).keys():
+            raise DataError(
+                f"validate needs the same {role} as data. They differ at {listing(names)}."
+            )
+    if all(np.isnan(values).all() for values in validate.observed.values()):
+        raise DataError("validate has no measured value.")
+
+
+def check_parameters(problem: Problem) -> list[str]:
+    """Returns a warning if some are never used."""
+    unknowns, unused = problem.unknowns, problem.trace.unused
+    trained = {slot.name for slot in unknowns.shared.slots + unknowns.per_series.slots}
+    never_used = f"equations never use {listing(unused)}"
+    if not trained - set(unused):
+        why = f"the {never_used}" if trained else "every parameter is fixed"
+        raise WorkbenchError(
+            f"There is nothing to fit: {why}. Wrap a number in Param(...) or add a Neural(...), "
+            "and read it as p.name. To estimate only initial states, use predict."
+        )
+    return [
+        f"The {never_used}. Read it as p.{name}, or remove it from params." for name in unused[:1]
+    ]

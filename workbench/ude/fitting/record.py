@@ -1,0 +1,130 @@
+"""Keep the history of a fit, and turn it into progress records and a result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.runtime.events import warn
+from workbench.runtime.progress import Progress
+from workbench.ude.fitting.choice import Choice
+from workbench.ude.fitting.descent import Step
+from workbench.ude.fitting.held_out import HeldOut
+from workbench.ude.fitting.method import Score, Status
+from workbench.ude.fitting.own_unknowns import estimate, estimate_new
+from workbench.ude.fitting.schedule import Schedule
+from workbench.ude.fitting.unknowns import Kind
+from workbench.ude.fitting.windows import Windows
+from workbench.ude.model import UDE
+from workbench.ude.neural import with_fields
+from workbench.ude.param import Param
+from workbench.ude.result import Fit
+
+# A held-out loss is itself noisy. A finished fit gives way only to a clearly better earlier model.
+_CLEARLY_BETTER = 0.02
+
+
+class Record:
+    def __init__(self, schedule: Schedule, choice: Choice, held_out: HeldOut | None) -> None:
+        self._schedule, self._choice, self._held_out = schedule, choice, held_out
+        self._problem = schedule.problem
+        self._notes = list(choice.notes)
+        self._history: list[dict[str, Any]] = []
+
+    def warn(self, messages: list[str]) -> None:
+        self._notes += messages
+        for message in messages:
+            warn(message)
+
+    def add(self, step: Step, clock: Callable[[], float]) -> Progress:
+        number, (failed, loss), held_out = len(self._history) + 1, step.score, None
+        if self._held_out and (number - 1) % self._choice.method.steps_per_check == 0:
+            held_out = self._held_out.check(number, step.score).loss
+        row: dict[str, Any] = {
+            "step": number,
+            "seconds": clock(),
+            "loss": loss,
+            "held_out": held_out,
+        }
+        self._history.append(row | {"series": step.series, "window": step.window, "failed": failed})
+        return Progress(**row, activity=self._activity(step), model=self._snapshot())
+
+    def result(self, status: Status) -> Fit:
+        descent = self._schedule.descent
+        descent.keep_best()
+        score, held_out = self._chosen(status, descent.score)
+        self.warn(self._schedule.notes)
+        if status == Status.STALLED:
+            self.warn([_STALLED])
+        if failed := max(score.failed, np.isinf(descent.series_loss).sum()):
+            self.warn([f"{failed:,} {_FAILED}"])
+        model, params = self._fitted()
+        return Fit(
+            model=model,
+            params=params,
+            status=status.value,
+            method=self._choice.name,
+            loss=score.loss,
+            held_out=held_out,
+            series_used=int(np.count_nonzero(~np.isnan(descent.series_loss))),
+            history=pd.DataFrame(self._history).astype({"held_out": float}),
+            notes=tuple(self._notes),
+        )
+
+    def _chosen(self, status: Status, score: Score) -> tuple[Score, float | None]:
+        """Go back to the model that did best on held-out data. Gives its two losses."""
+        if self._held_out is None:
+            return score, None
+        last, unknowns = self._held_out.check(len(self._history), score), self._problem.unknowns
+        best, margin = self._held_out.best, 0 if status == Status.STOPPED else _CLEARLY_BETTER
+        # Physics alone does not overfit: its converged answer is the least-squares one.
+        settled = status == Status.CONVERGED and unknowns.shared.mask(Kind.PHYSICS).all()
+        if settled or not best.score.beats(last, margin):
+            return score, last.loss
+        unknowns.adopt(best.model)
+        self._notes.append(f"The model is that of step {best.step}, the best on held-out data.")
+        return best.training, best.score.loss
+
+    def _activity(self, step: Step) -> str:
+        data = self._problem.data
+        parts = {
+            f"{self._choice.name} on {step.series:,} of {len(data):,} series": True,
+            "physics only": not self._schedule.stage.trains_networks,
+            f"windows of {step.window}": step.window < data.lengths.max(),
+            f"{step.score.failed:,} failed": step.score.failed,
+        }
+        return ", ".join(part for part, applies in parts.items() if applies)
+
+    def _snapshot(self, per_series: np.ndarray | None = None) -> UDE:
+        kinds = tuple(sorted(self._problem.data.interpolation.items()))
+        return with_fields(self._problem.unknowns.snapshot(per_series), _interpolation=kinds)
+
+    def _fitted(self) -> tuple[UDE, dict[str, Any]]:
+        problem, schedule = self._problem, self._schedule
+        group = problem.unknowns.per_series
+        if len(group):  # Series outside the last sample still hold older estimates, or none.
+            windows = Windows.cut(problem.data, np.arange(len(problem.data)), schedule.window)
+            estimate_new(problem, windows, schedule.shortest)
+            estimate(problem, windows, schedule.window, iterations=10)
+        model = self._snapshot(np.median(problem.per_series, axis=0))
+        initial = {f"{name}(0)": x for name, x in model.initial.items() if isinstance(x, Param)}
+        params = {name: _plain(value) for name, value in (model.params | initial).items()}
+        for slot in group.slots:
+            params[slot.name] = problem.per_series[:, slot.place].reshape(-1, *slot.shape)
+        return model, params
+
+
+def _plain(parameter: Any) -> Any:
+    value = parameter.value if isinstance(parameter, Param) else parameter
+    return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+_STALLED = (
+    "The fit stalled: the loss stopped falling short of a minimum. Try other starting values, "
+    "bounds that keep the equations finite, float64, or another learning rate."
+)
+_FAILED = (
+    "series blew up or turned to NaN, and the loss leaves them out. "
+    "predict(fit.model, data).failures says which and where."
+)
