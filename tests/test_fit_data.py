@@ -244,3 +244,50 @@ def test_one_quick_series_among_many_slow_ones_gets_fine_enough_steps():
     result = fit(model, data)
     assert result.params["k"] == pytest.approx(2, rel=1e-4)
     assert result.loss < 1e-8
+
+
+def test_a_network_alone_can_drive_a_hidden_state():
+    t = np.linspace(0, 6, 40)
+    x = np.cos(2 * t + np.arange(4)[:, None]) * np.array([[0.5], [1], [1.5], [2]])
+    model = wb.UDE(
+        lambda t, y, u, p: {"x": y.v, "v": p.f}, ["x", "v"], {"f": wb.Neural("x", "v", width=4)}
+    )
+    noisy = x + 0.01 * np.random.default_rng(0).normal(size=x.shape)
+    np.testing.assert_allclose(
+        fit(model, from_arrays(t, {"x": noisy})).params["f"](np.array([-1, 1]), 0),
+        [4, -4],
+        rtol=0.02,
+    )
+
+
+def test_a_small_signal_on_a_large_offset_fits_or_is_reported():
+    model = wb.UDE(lambda t, y, u, p: {"x": p.k * (300 - y.x)}, ["x"], {"k": wb.Param(0.3)})
+    t = np.linspace(0, 5, 50)
+    data = from_arrays(t, {"x": 300 + 0.2 * np.exp(-0.7 * t)})
+    result = fit(model, data)
+    assert (result.status, result.params["k"]) == ("converged", pytest.approx(0.7, rel=5e-3))
+    assert wb.predict(result.model, data).rmse["x"] < 5e-4
+    with pytest.warns(wb.WorkbenchWarning, match="Subtract the offset"):
+        fit(model, from_arrays(t, {"x": 300 + 0.01 * np.exp(-0.7 * t)}), max_steps=1)
+
+
+def time_constant(t, y, u, p):
+    return {"x": -y.x / p.tau}
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_a_positive_network_in_a_denominator_needs_no_scale(unit):
+    data = decay_data(noise=0.003)
+    data = from_arrays(unit * data.t[:20], {"x": data.observed["x"].reshape(8, 20)})
+    model = wb.UDE(time_constant, ["x"], {"tau": wb.Neural("x", width=2, positive=True)})
+    assert float(fit(model, data).params["tau"](1.0)) == pytest.approx(unit / 2, rel=0.01)
+
+
+def test_a_parameter_with_no_derivative_is_reported():
+    model = wb.UDE(
+        lambda t, y, u, p: {"x": -p.k * y.x * (t > p.onset)},
+        ["x"],
+        {"k": wb.Param(1), "onset": wb.Param(-1)},
+    )
+    with pytest.warns(wb.WorkbenchWarning, match="'onset' never moved"):
+        fit(model, decay_data())

@@ -79,3 +79,12 @@ def test_a_failure_is_reported_and_never_improves_the_error():
 def test_a_useless_warmup_is_refused(warmup, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.predict(SPRING, from_arrays(T, {"x": np.cos(2 * T)}), warmup=warmup)
+
+
+def test_growth_that_starts_below_the_noise_is_found():
+    model = wb.UDE(lambda t, y, u, p: {"x": y.x * (1 - y.x)}, ["x"])
+    t = 1.5 * T
+    x = 1 / (1 + 999 * np.exp(-t)) + 0.02 * np.random.default_rng(0).normal(size=(12, 101))
+    np.testing.assert_allclose(
+        wb.predict(model, from_arrays(t, {"x": x})).y["x"][:, 0], 1e-3, rtol=0.1
+    )

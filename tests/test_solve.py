@@ -184,3 +184,22 @@ def test_a_changed_global_is_not_served_from_stale_compiled_code():
 def test_bad_arguments_are_refused(changes, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.solve(decay_model(), **({"y0": {"x": 1}, "t": T} | changes))
+
+
+@pytest.mark.parametrize("atol", [None, 1e-6])
+def test_the_gradient_is_right_where_part_of_the_solution_rests(atol):
+    def pushed(t, y, u, p):
+        return {"x": y.v, "v": u.force - y.x, "clock": 1}
+
+    def final(force):
+        model, y0 = wb.UDE(pushed, ["x", "v", "clock"]), {"x": 0, "v": 0, "clock": 0}
+        return wb.solve(model, y0, [0, 20], constants={"force": force}, atol=atol).y["x"][0, -1]
+
+    assert float(jax.grad(final)(0.0)) == pytest.approx(1 - np.cos(20), rel=1e-4)
+
+
+def test_a_pulse_in_the_equations_is_seen_if_the_sample_times_show_it():
+    model = wb.UDE(lambda t, y, u, p: {"x": jnp.exp(-((t - 50) ** 2))}, ["x"])
+    t = np.sort([*range(101), 0, 30, 100]) * np.array([[1], [-1], [0]]) + [[0], [100], [7]]
+    found = wb.solve(model, {"x": 0}, t).y["x"][:, -1]
+    np.testing.assert_allclose(found, np.sqrt(np.pi) * np.array([1, -1, 0]), rtol=1e-4)

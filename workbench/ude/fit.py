@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import optax
@@ -9,7 +10,12 @@ import optax
 from workbench.data.dataset import Dataset
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.progress import Job, Progress, Stop, run
-from workbench.ude.fitting.checks import check_data, check_options, check_parameters
+from workbench.ude.fitting.checks import (
+    check_data,
+    check_options,
+    check_parameters,
+    check_resolution,
+)
 from workbench.ude.fitting.choice import choose
 from workbench.ude.fitting.held_out import HeldOut
 from workbench.ude.fitting.method import Status
@@ -93,7 +99,7 @@ def fit_job(
     check_data(data, validate)
     check_options(batch_size, resample, window, max_steps, seed)
     problem = Problem(Unknowns(model), data)
-    warnings = check_parameters(problem)
+    warnings = check_parameters(problem) + check_resolution(problem)
     choice = choose(problem, method, batch_size, learning_rate)
     limit = max_steps or choice.max_steps
     sampler = Sampler(problem, choice.batch_size, resample, seed)
@@ -105,17 +111,18 @@ def fit_job(
     def clock() -> float:
         return time.perf_counter() - began
 
-    steps = schedule.steps()
-    try:
-        for _ in range(limit):
-            progress = record.add(next(steps), clock)
-            paused = time.perf_counter()
-            yield progress
-            began += time.perf_counter() - paused
-    except StopIteration as finished:
-        return record.result(finished.value)
-    except Stop:
-        return record.result(Status.STOPPED)
-    if max_steps is None:
+    status = Status.OUT_OF_STEPS
+    with closing(schedule.steps()) as steps:
+        try:
+            for _ in range(limit):
+                progress = record.add(next(steps), clock)
+                paused = time.perf_counter()
+                yield progress
+                began += time.perf_counter() - paused
+        except StopIteration as finished:
+            status = finished.value
+        except Stop:
+            status = Status.STOPPED
+    if status == Status.OUT_OF_STEPS and max_steps is None:
         record.warn(["The fit ran out of steps. Raise max_steps, or fit its model again."])
-    return record.result(Status.OUT_OF_STEPS)
+    return record.result(status)

@@ -11,7 +11,7 @@ from workbench.runtime.events import warn
 from workbench.ude.equations import size_of, split
 from workbench.ude.fitting import scales, start, step_size
 from workbench.ude.fitting.checks import require_dataset
-from workbench.ude.fitting.own_unknowns import estimate
+from workbench.ude.fitting.own_unknowns import estimate_thoroughly
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sweep import Derivatives, sweep
 from workbench.ude.fitting.unknowns import Unknowns
@@ -115,12 +115,12 @@ def _estimate_starts(problem: Problem, windows: Windows, warmup: int | None) -> 
         scales.measure(problem, windows.rows, pace)
         shortest = scales.shortest_window(problem, pace, windows.rows)
         some = windows[np.unique(np.linspace(0, len(windows) - 1, 128).astype(int))]
-        step_size.refine(problem, some.shortened(shortest), Derivatives.NONE)
+        step_size.refine(problem, some.shortened(shortest), Derivatives.OWN)
         level = None
         while level != problem.level:
             level = problem.level
-            estimate(problem, windows, shortest, _ITERATIONS)
-            step_size.refine(problem, some, Derivatives.NONE)
+            estimate_thoroughly(problem, windows, shortest, _ITERATIONS)
+            step_size.refine(problem, some, Derivatives.OWN)
 
 
 def _simulate(problem: Problem, series: Windows) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ from workbench.ude.model import UDE, require_model
 from workbench.ude.neural import with_fields
 from workbench.ude.param import is_traced
 from workbench.ude.solution import Ending, Solution
-from workbench.ude.stepsize import UnitFreeController
+from workbench.ude.stepsize import controller_for
 from workbench.ude.tracing import check_time_precision, trace
 
 
@@ -142,15 +142,15 @@ def _solve_member(
     given = join(member.y0.get(name, jnp.zeros(shape)) for name, shape in shapes.items())
     y0 = equations.start(member.origin, given, signals(zero))
 
-    controller: Any = (
-        UnitFreeController.around(lambda y: slope(zero, y, equations), y0, abs(end), rtol)
-        if atol is None
-        else diffrax.PIDController(rtol, atol)
+    controller: Any = controller_for(
+        lambda y: slope(zero, y, equations), y0, abs(end), solver, rtol, atol
     )
-    if member.inputs:  # Left alone, adaptive steps leap over a short pulse and report success.
-        controller = diffrax.ClipStepSizeController(
-            controller, _knots(member, held=False), _knots(member, held=True)
-        )
+    # Left alone, adaptive steps leap over a short pulse and report success.
+    landings = [signal.knots for signal in member.inputs if signal.kind != "hold"]
+    landings += [member.elapsed] if equations.reads_time else []
+    jumps = [signal.knots for signal in member.inputs if signal.kind == "hold"]
+    if landings or jumps:
+        controller = diffrax.ClipStepSizeController(controller, _joined(landings), _joined(jumps))
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(slope),
         solver,
@@ -192,6 +192,5 @@ def _reader(signal: Signal) -> Any:
     return read
 
 
-def _knots(member: Member, held: bool) -> jax.Array | None:
-    knots = [signal.knots for signal in member.inputs if (signal.kind == "hold") == held]
-    return jax.lax.stop_gradient(jnp.concatenate(knots)) if knots else None
+def _joined(times: list[jax.Array]) -> jax.Array | None:
+    return jax.lax.stop_gradient(jnp.concatenate(times)) if times else None

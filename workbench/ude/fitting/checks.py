@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from workbench.data.dataset import Dataset
+from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
 from workbench.runtime.errors import DataError, WorkbenchError, listing, whole_number
 from workbench.ude.fitting.problem import Problem
 
@@ -46,6 +47,17 @@ def check_data(data: Dataset, validate: Dataset | None) -> None:
             )
     if all(np.isnan(values).all() for values in validate.observed.values()):
         raise DataError("validate has no measured value.")
+
+
+def check_resolution(problem: Problem) -> list[str]:
+    """Returns a warning if rounding is a sizeable part of what the data do."""
+    if problem.resolution < 1e-3:
+        return []
+    return [
+        f"A measured quantity varies so little beside its size that {working_dtype()} resolves its "
+        f"spread to only {problem.resolution:.1%}. Subtract the offset, or turn on float64 with "
+        f"{ENABLE_FLOAT64}."
+    ]
 
 
 def check_parameters(problem: Problem) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from workbench.runtime.errors import WorkbenchError
-from workbench.ude.fitting.gradient_methods import downhill_gain
+from workbench.ude.fitting.gradient_methods import LimitedMemoryBfgs, downhill_gain
 from workbench.ude.fitting.method import Method, Score, Status, Tolerance
 from workbench.ude.fitting.own_unknowns import estimate_new, settle
 from workbench.ude.fitting.problem import Problem
@@ -17,6 +17,7 @@ from workbench.ude.fitting.windows import Windows
 
 # Noisy steps cannot resolve a finer change than this share of the loss.
 _PLATEAU = 2e-3
+_MUCH_LEFT = 0.3
 _LEAST_RATE, _LEAST_ROUGH_RATE = 1 / 200, 1 / 3
 
 _ROUGH_BATCH_WINDOWS, _ROUGH_WATCHED_WINDOWS = 64, 256
@@ -89,7 +90,7 @@ class Descent:
             self.score, waited = self._watch(watched), waited + 1
             if self.score.beats(self._best[0]):
                 self._best = self.score, problem.unknowns.values, watched
-            fall = max(_PLATEAU * milestone.loss, tolerance.at(milestone.loss))
+            fall = max(_PLATEAU * milestone.loss, tolerance.at(problem, milestone.loss))
             if self.score.beats(
                 milestone, fall / milestone.loss if 0 < milestone.loss < np.inf else 0
             ):
@@ -120,8 +121,27 @@ class Descent:
         left = downhill_gain(problem, watched, np.ones(len(problem.unknowns.shared), bool))
         # Any part of the data offers a little gain, by chance.
         chance = 10 / np.count_nonzero(~np.isnan(problem.target[watched.rows]))
-        enough = Tolerance(0.02 + chance * self._sampler.minibatches, 1e-6).at(self.score.loss)
-        return Status.CONVERGED if left < enough else Status.STALLED
+        enough = Tolerance(0.02 + chance * self._sampler.minibatches, 1e-6).at(
+            problem, self.score.loss
+        )
+        # The gradient alone misses a gain that lies along a narrow valley.
+        overfit = len(problem.unknowns.shared) * chance / 10 * self._sampler.minibatches
+        much = Tolerance(_MUCH_LEFT + overfit, 1e-5).at(problem, self.score.loss)
+        return (
+            Status.CONVERGED
+            if left < enough and self._trial_gain(watched) < much
+            else Status.STALLED
+        )
+
+    def _trial_gain(self, windows: Windows) -> float:
+        """What a few steps without noise would gain. They are not kept."""
+        problem, point = self._problem, self._problem.point(windows)
+        method = self._method if self._method.monotone else LimitedMemoryBfgs(problem)
+        method.begin(np.ones(len(problem.unknowns.shared), bool))
+        method.load(windows)
+        losses = [method.step(1.0).loss for _ in range(6 * method.steps_per_check)]
+        problem.keep(windows, point)
+        return self.score.loss - min(losses)
 
     def _watch(self, windows: Windows) -> Score:
         problem = self._problem
@@ -133,9 +153,9 @@ class Descent:
         result = self._method.step(rate)
         if not result.solved.any() and np.isnan(self.series_loss).all():
             raise WorkbenchError(
-                "With the starting values, every series blows up or turns to NaN within "
-                f"{windows.length} samples. Check the signs and sizes in params, guard square "
-                "roots and logarithms, or pass a shorter window."
+                "With the starting values, every series or its derivative stops being finite "
+                f"within {windows.length} samples. Check the signs and sizes in params, keep the "
+                "arguments of roots and logarithms above zero, or pass a shorter window."
             )
         cost, values = (np.bincount(windows.owner, part) for part in (result.cost, result.count))
         self.series_loss[windows.distinct_series] = cost / values.clip(min=1)

@@ -6,7 +6,6 @@ import scipy.linalg
 from workbench.ude.fitting import rehearsal
 from workbench.ude.fitting.method import Status, Tolerance
 from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping, own_gain
-from workbench.ude.fitting.own_unknowns import rounding_noise
 from workbench.ude.fitting.problem import Point, Problem
 from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
 from workbench.ude.fitting.unknowns import Kind
@@ -23,7 +22,7 @@ class GaussNewton:
     derivatives = Derivatives.ALL
     monotone = True
     steps_per_check = 1
-    patience = 4
+    patience = 10
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
@@ -32,6 +31,8 @@ class GaussNewton:
         self._trained = trained
         self._is_weight = self._problem.unknowns.shared.mask(Kind.NETWORK)[trained]
         self._damping, self._penalty = _FIRST_DAMPING, _MOST_PENALTY
+        self._earlier: np.ndarray | float = 0.0
+        """The matrices of earlier minibatches, fading. They shorten a step where they had data."""
 
     def load(self, windows: Windows) -> None:
         self._windows, self._point = windows, self._problem.point(windows)
@@ -64,7 +65,7 @@ class GaussNewton:
     def verdict(self, tolerance: Tolerance) -> Status | None:
         if not self._here.solved.any():
             return Status.STALLED
-        enough = tolerance.at(self._here.loss)
+        enough = tolerance.at(self._problem, self._here.loss)
         latest = self._gains[-1] if self._moved else self._expected
         if latest < 100 * enough:
             # Small steps may only reflect heavy damping, so ask what the lightest would promise.
@@ -88,7 +89,7 @@ class GaussNewton:
             # What new series gain by settling their own unknowns can hide a bad shared step.
             before = own_gain(self._problem, self._windows, self._point, here) / here.measured
             after = own_gain(self._problem, self._windows, trial, there) / here.measured
-            if after < before / 2 and expected - before > rounding_noise(here.loss):
+            if after < before / 2 and expected - before > self._problem.rounding_noise(here.loss):
                 return gain - before + after, expected - before
         return gain, expected
 
@@ -98,9 +99,11 @@ class GaussNewton:
             try:
                 if self._moved and self._is_weight.any():
                     self._update_penalty(reduced)
-                step, expected = self._solve(reduced, self._damping, rate)
+                step, expected = self._solve(reduced, self._damping, (1 - rate) * self._earlier)
                 bent = self._rehearsed(step, expected - reduced.own_gain / self._here.measured)
                 if bent is not None:  # It has the effect that `step` was meant to have.
+                    matrix = reduced.matrix[np.ix_(self._trained, self._trained)]
+                    self._earlier = (1 - rate) * self._earlier + matrix / self._here.measured
                     return reduced.completed(step)._replace(shared=bent), expected
                 self._damping, self._at_trust_limit = self._damping * 3, True
             except np.linalg.LinAlgError:  # Rounding has left the matrix slightly indefinite.
@@ -109,7 +112,7 @@ class GaussNewton:
                 return reduced.completed(np.zeros(len(self._trained))), np.inf
 
     def _rehearsed(self, step: np.ndarray, expected: float) -> np.ndarray | None:
-        noise = float(rounding_noise(self._here.loss))
+        noise = float(self._problem.rounding_noise(self._here.loss))
         if len(self._windows) < rehearsal.FEWEST_WINDOWS or expected < noise:
             return step
 
@@ -128,7 +131,7 @@ class GaussNewton:
         reduced = self._reduced(damping)
         while damping <= _RUNAWAY_DAMPING:
             try:
-                return self._solve(reduced, damping, 1.0)[1]
+                return self._solve(reduced, damping)[1]
             except np.linalg.LinAlgError:
                 damping *= 10
         return np.inf
@@ -139,7 +142,9 @@ class GaussNewton:
     def _strain(self, point: Point) -> np.ndarray:
         return (point.shared - self._problem.unknowns.anchor)[self._trained] * self._is_weight
 
-    def _solve(self, reduced: Reduced, damping: float, rate: float) -> tuple[np.ndarray, float]:
+    def _solve(
+        self, reduced: Reduced, damping: float, earlier: np.ndarray | float = 0.0
+    ) -> tuple[np.ndarray, float]:
         """The step of the shared parameters, and the fall in the objective that it should give."""
         trained, count = self._trained, self._here.measured
         shared, values = self._problem.unknowns.shared, self._point.shared
@@ -150,7 +155,7 @@ class GaussNewton:
         stiffness = bound_stiffness(shared, values, gradient)[trained]
         diagonal = damping * self._damping_scale() + stiffness
         step = np.zeros(len(trained))
-        step[trained] = -rate * _solve_definite(matrix + np.diag(diagonal), gradient[trained])
+        step[trained] = -_solve_definite(matrix + earlier + np.diag(diagonal), gradient[trained])
         expected = -2 * gradient @ step - step[trained] @ matrix @ step[trained]
         return step, expected + reduced.own_gain / count
 

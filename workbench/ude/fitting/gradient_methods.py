@@ -36,7 +36,7 @@ def slope_at(problem: Problem, windows: Windows, point: Point, trained: np.ndarr
         )
         result = sweep(problem, windows, moved, Derivatives.GRADIENT)
         group = own_unknowns.groups(windows, point)
-        allowed = 1.01 * before.cost + before.count * own_unknowns.rounding_noise(before.loss)
+        allowed = 1.01 * before.cost + before.count * problem.rounding_noise(before.loss)
         if (np.bincount(group, result.cost) > np.bincount(group, allowed)).any():
             moved = own_unknowns.settle(problem, windows, point, iterations=4)
             result = sweep(problem, windows, moved, Derivatives.GRADIENT)
@@ -49,7 +49,7 @@ def slope_at(problem: Problem, windows: Windows, point: Point, trained: np.ndarr
 
 
 class OptaxDescent:
-    derivatives = Derivatives.NONE
+    derivatives = Derivatives.OWN
     monotone = False
     steps_per_check = 20
     patience = 4
@@ -88,10 +88,10 @@ class OptaxDescent:
 
 
 class LimitedMemoryBfgs:
-    derivatives = Derivatives.NONE
+    derivatives = Derivatives.OWN
     monotone = True
     steps_per_check = 5
-    patience = 3
+    patience = 4
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
@@ -122,7 +122,7 @@ class LimitedMemoryBfgs:
         return self._here.result
 
     def verdict(self, tolerance: Tolerance) -> Status | None:
-        enough = tolerance.at(self._losses[-1])
+        enough = tolerance.at(self._problem, self._losses[-1])
         recent = self._losses[-_LBFGS_STEPS_JUDGED - 1 :]
         flat = len(recent) > _LBFGS_STEPS_JUDGED and recent[0] - recent[-1] < 2 * enough
         if not (self._blocked or flat):

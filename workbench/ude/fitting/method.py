@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.ude.fitting.own_unknowns import rounding_noise
+from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sweep import Derivatives, Sweep
 from workbench.ude.fitting.windows import Windows
 
@@ -40,13 +40,13 @@ class Tolerance(NamedTuple):
     relative: float
     absolute: float = 0.0
 
-    def at(self, loss: float) -> float:
-        return self.relative * loss + self.absolute + float(rounding_noise(loss))
+    def at(self, problem: Problem, loss: float) -> float:
+        return self.relative * loss + self.absolute + float(problem.rounding_noise(loss))
 
 
 class Method(Protocol):
     derivatives: Derivatives
-    """The cheapest sweep that this method compiles in any case."""
+    """The sweep with JᵀJ for the initial states that this method compiles in any case."""
     monotone: bool
     """Whether each step lowers the loss on its own windows."""
     steps_per_check: int

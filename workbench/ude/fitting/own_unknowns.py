@@ -1,10 +1,10 @@
 """Estimate initial states and per-series parameters, with the shared parameters held still."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
-from workbench.runtime.devices import working_epsilon
 from workbench.ude.fitting.normal_equations import Reduced
 from workbench.ude.fitting.problem import Point, Problem
 from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
@@ -12,12 +12,7 @@ from workbench.ude.fitting.windows import Windows
 
 FIRST_DAMPING = 1e-4
 WINDOW_GROWTH = 4
-
-
-def rounding_noise(loss: np.ndarray | float) -> np.ndarray:
-    """How far rounding in the integration moves a mean squared residual."""
-    error = max(8 * working_epsilon(), 1e-12)
-    return error * (0.1 * np.sqrt(loss) + error)
+_POOR_LOSS = 0.2
 
 
 def growing_lengths(shortest: int, longest: int) -> Iterator[int]:
@@ -61,7 +56,7 @@ def settle(problem: Problem, windows: Windows, point: Point, iterations: int) ->
         trial, gain = own_step(problem, windows, point, here, damping)
         cost = np.bincount(group, np.where(here.solved, here.cost, 0))
         count = np.bincount(group, here.count).clip(min=1)
-        promising = gain > 1e-4 * cost / count + count * rounding_noise(cost / count)
+        promising = gain > 1e-4 * cost / count + count * problem.rounding_noise(cost / count)
         active = np.flatnonzero(promising[group])
         if not len(active):
             break
@@ -92,3 +87,31 @@ def estimate_new(problem: Problem, windows: Windows, shortest: int) -> None:
         new = np.isin(windows.series, windows.series[~problem.estimated[windows.first]])
         if new.any():
             estimate(problem, windows[new], shortest, iterations=4)
+
+
+def estimate_thoroughly(problem: Problem, windows: Windows, shortest: int, iterations: int) -> None:
+    """`estimate` one window per series, and try those that fit badly from other guesses.
+
+    The first samples may be mere noise, as before an outbreak. They then pull a small state to the
+    wrong sign, or leave a hidden one anywhere.
+    """
+    guess = problem.point(windows)
+    estimate(problem, windows, shortest, iterations)
+    best = problem.point(windows)
+    result = sweep(problem, windows, best, Derivatives.NONE)
+    lengths = list(growing_lengths(shortest, int(windows.lengths.max())))
+    for first, starts in product(lengths[1:4], (np.abs(guess.starts), np.abs(best.starts))):
+        if not len(poor := np.flatnonzero(result.cost > _POOR_LOSS * result.count)):
+            break
+        some = windows[poor]
+        problem.keep(some, Point(guess.shared, guess.per_series[poor], starts[poor]))
+        estimate(problem, some, first, iterations)
+        point = problem.point(some)
+        cost = sweep(problem, some, point, Derivatives.NONE).cost
+        won = cost < result.cost[poor]
+        best.starts[poor[won]], best.per_series[poor[won]] = (
+            point.starts[won],
+            point.per_series[won],
+        )
+        result.cost[poor[won]] = cost[won]
+    problem.keep(windows, best)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.devices import working_dtype
+from workbench.runtime.devices import working_dtype, working_epsilon
 from workbench.runtime.errors import DataError, suggest
 from workbench.ude.equations import size_of, slices
 from workbench.ude.fitting.kernels import System
@@ -41,9 +41,14 @@ class Problem:
             [data.observed[name].reshape(len(data.t), -1) for name in self.measured]
         )
         self.spread: np.ndarray = like.spread if like else self._spreads()
+        largest = np.fmax.reduce(np.abs(self.target), initial=0)
+        self.resolution = working_epsilon() * max(np.max(largest / self.spread), 4)
+        """The gap between neighbouring floats, as a residual. An offset widens it."""
         self.grid = Grid(data, self.target, 1 / self.spread)
         self.level = 0
         """How finely the grid is cut."""
+        self.without_effect: list[str] = []
+        """Parameters in which the equations have no derivative at the start."""
         self.compiled: set[object] = set()
         """The kernels that have run at least once."""
         self._check_time()
@@ -60,6 +65,11 @@ class Problem:
         """The best guess of the state at every row. Windows start from it."""
         self.estimated = np.zeros(len(data.t), bool)
         self.per_series = np.tile(unknowns.per_series.gather(unknowns.leaves), (len(data), 1))
+
+    def rounding_noise(self, loss: Any) -> Any:
+        """How far rounding in the integration moves a mean squared residual."""
+        error = max(2 * self.resolution, 1e-12)
+        return error * (0.1 * np.sqrt(loss) + error)
 
     def measured_values(self) -> np.ndarray:
         """How many values each series has."""

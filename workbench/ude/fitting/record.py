@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.runtime.errors import listing
 from workbench.runtime.events import warn
 from workbench.runtime.progress import Progress
 from workbench.ude.fitting.choice import Choice
@@ -30,6 +31,7 @@ class Record:
         self._schedule, self._choice, self._held_out = schedule, choice, held_out
         self._problem = schedule.problem
         self._notes = list(choice.notes)
+        self._first_values = self._problem.unknowns.values
         self._history: list[dict[str, Any]] = []
 
     def warn(self, messages: list[str]) -> None:
@@ -57,6 +59,8 @@ class Record:
         self.warn(self._schedule.notes)
         if status == Status.STALLED:
             self.warn([_STALLED])
+        if status in {Status.CONVERGED, Status.STALLED} and (stuck := self._stuck()):
+            self.warn([f"{listing(stuck)} {_STUCK}"])
         if failed := max(score.failed, np.isinf(descent.series_loss).sum()):
             self.warn([f"{failed:,} {_FAILED}"])
         model, params = self._fitted()
@@ -85,6 +89,18 @@ class Record:
         unknowns.adopt(best.model)
         self._notes.append(f"The model is that of step {best.step}, the best on held-out data.")
         return best.training, best.score.loss
+
+    def _stuck(self) -> list[str]:
+        problem = self._problem
+        moved = problem.unknowns.values != self._first_values
+        return [
+            slot.name
+            for slot in problem.unknowns.shared.slots
+            if slot.kind == Kind.PHYSICS
+            and slot.name in set(problem.without_effect) - set(problem.trace.unused)
+            and not slot.name.endswith("(0)")
+            and not moved[slot.place].any()
+        ]
 
     def _activity(self, step: Step) -> str:
         data = self._problem.data
@@ -122,7 +138,11 @@ def _plain(parameter: Any) -> Any:
 
 _STALLED = (
     "The fit stalled: the loss stopped falling short of a minimum. Try other starting values, "
-    "bounds that keep the equations finite, float64, or another learning rate."
+    "bounds that keep the equations finite, float64, another learning rate or a larger batch."
+)
+_STUCK = (
+    "never moved, because the equations have no derivative in it there. Start it elsewhere, or "
+    "if it sets a threshold, smooth the step with jax.nn.sigmoid."
 )
 _FAILED = (
     "series blew up or turned to NaN, and the loss leaves them out. "

@@ -12,7 +12,7 @@ from workbench.ude.fitting.own_unknowns import WINDOW_GROWTH, estimate_new, grow
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sampling import FEW_SERIES, WATCHED_SERIES, Sampler
 from workbench.ude.fitting.step_size import FINEST_LEVEL, refine
-from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
+from workbench.ude.fitting.sweep import Sweep, sweep
 from workbench.ude.fitting.unknowns import Kind
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import networks
@@ -22,6 +22,7 @@ _FINAL_WITH_NETWORK, _FINAL = Tolerance(1e-4, 1e-10), Tolerance(1e-9)
 _MOST_ROUGH_CHECKS = 100
 # With hidden states, a network on the shortest windows can learn dynamics that blow up later.
 _HIDDEN_WINDOW_FACTOR = 8
+_FAIR_PHYSICS = 0.05
 _CHAOTIC_AMPLIFICATION = 300
 _EASING_ROUNDS = 3
 
@@ -29,6 +30,8 @@ _EASING_ROUNDS = 3
 class Stage(NamedTuple):
     length: int
     trains_networks: bool
+    optional: bool = False
+    """Skipped if the physics alone has done well."""
 
 
 class Schedule:
@@ -59,6 +62,12 @@ class Schedule:
         problem, before = self.problem, None
         is_weight = problem.unknowns.shared.mask(Kind.NETWORK)
         for stage in self._stages:
+            if (
+                stage.optional
+                and not self.stage.trains_networks
+                and self.descent.score.loss < _FAIR_PHYSICS
+            ):
+                continue
             same_unknowns = before is not None and before.trains_networks == stage.trains_networks
             if not same_unknowns and stage.trains_networks and self._new_networks:
                 start.start_new_networks(problem, self._new_networks, self._rows, self._pace)
@@ -92,23 +101,27 @@ class Schedule:
 
         has_physics = not is_weight.all() or not problem.has_own_guess
         physics = ladder(self.shortest, WINDOW_GROWTH * self.shortest, False)
-        start_long = is_weight.any() and (problem.hidden or not self._new_networks)
-        rest = ladder(self.shortest * (_HIDDEN_WINDOW_FACTOR if start_long else 1), longest, True)
+        rest = ladder(self.shortest, longest, True)
+        if is_weight.any() and (problem.hidden or not self._new_networks):
+            long = ladder(self.shortest * _HIDDEN_WINDOW_FACTOR, longest, True)
+            short = [
+                stage._replace(optional=True) for stage in rest if stage.length < long[0].length
+            ]
+            rest = short + long if self._new_networks else long
         return physics + rest if self._new_networks and has_physics else rest
 
     def _lengthen(self, length: int) -> Generator[Step, None, bool]:
         """Prepare for longer windows, or return false if they would be useless."""
         problem, windows = self.problem, self._sampler.first(self._size, length)
-        exact = self._method.derivatives == Derivatives.ALL
         for _ in range(_EASING_ROUNDS):
             result = sweep(
                 problem,
                 windows,
                 problem.point(windows),
-                Derivatives.ALL if exact else Derivatives.OWN,
+                self._method.derivatives,
             )
-            if result.loss > 10 * self.descent.score.loss and _is_chaotic(result, windows):
-                return False
+            if result.loss > 10 * self.descent.score.loss and _is_sensitive(result, windows):
+                return (yield from self._attempt(windows))
             # A few windows that run away would outweigh all others, and undo what has been learned.
             loss = result.cost / result.count.clip(min=1)
             runaway = loss > max(
@@ -118,6 +131,21 @@ class Schedule:
                 break
             yield from self._roughly(windows.recut(np.where(runaway, self.window, length)))
         return True
+
+    def _attempt(self, windows: Windows) -> Generator[Step, None, bool]:
+        """Growth from a small state is sensitive too, but can be fitted. Undo it all if not."""
+        problem, score, worked = self.problem, self.descent.score, False
+        before = problem.unknowns.values, problem.states.copy(), problem.per_series.copy()
+        estimated = problem.estimated.copy()
+        try:
+            yield from self._roughly(windows)
+            worked = self.descent.score.beats(score._replace(loss=10 * score.loss))
+        finally:  # Also if the fit is stopped meanwhile.
+            if not worked:
+                self.descent.keep_best()
+                problem.unknowns.values, problem.states, problem.per_series = before
+                problem.estimated, self.descent.score = estimated, score
+        return worked
 
     def _roughly(self, windows: Windows) -> Generator[Step, None, None]:
         problem = self.problem
@@ -160,16 +188,13 @@ class Schedule:
         return windows
 
 
-def _is_chaotic(result: Sweep, windows: Windows) -> bool:
-    """Whether a typical window amplifies an error in its start until no gradient is of use."""
-    states = np.arange(result.path.states.shape[1])
-    amplification = np.sqrt(
-        result.own_rows[:, states, states].max(axis=1) / result.count.clip(min=1)
-    )
+def _is_sensitive(result: Sweep, windows: Windows) -> bool:
+    """Whether a typical window amplifies an error in its start as chaos would."""
+
     # A path that stays in range, and still fails, has overflowed in its derivatives.
     bounded = np.logical_and.reduceat(
-        np.abs(result.path.residual).max(axis=1) < 100, windows.offsets[:-1]
+        np.abs(result.path.residual).max(axis=1) < 10, windows.offsets[:-1]
     )
     judged = bounded & (windows.lengths > windows.length / 2)
-    sensitive = ~result.solved | (amplification > _CHAOTIC_AMPLIFICATION)
+    sensitive = ~result.solved | (result.amplification > _CHAOTIC_AMPLIFICATION)
     return bool(judged.any() and sensitive[judged].mean() > 0.5)

@@ -21,15 +21,45 @@ def prepare(problem: Problem, rows: np.ndarray) -> Pace:
     guess_hidden_states(problem, rows)
     check_start(problem)
     pace = pace_of(problem)
-    measure(problem, rows, pace)
+    natural = _measure_with_positive_networks_sized(problem, rows, pace)
+    problem.without_effect = [name for name, size in natural.items() if np.isinf(size).all()]
     return pace
+
+
+def _measure_with_positive_networks_sized(
+    problem: Problem, rows: np.ndarray, pace: Pace
+) -> dict[str, np.ndarray]:
+    """A positive network is never silent, and may stand in a denominator.
+
+    So its scale is set where a unit change of its last layer has a natural effect, by Newton's
+    method on logarithms.
+    """
+
+    def measured_with(name: str, scale: np.ndarray) -> dict[str, np.ndarray]:
+        model = problem.unknowns.snapshot()
+        resized = {name: with_fields(model.params[name], scale=scale)}
+        problem.unknowns.adopt(with_fields(model, params=model.params | resized))
+        return measure(problem, rows, pace)
+
+    natural = measure(problem, rows, pace)
+    for name, network in networks(problem.unknowns.snapshot()).items():
+        scale = network.scale
+        for _ in range(
+            3 if network.positive and not (network.trained or network.scale_given) else 0
+        ):
+            with np.errstate(invalid="ignore", divide="ignore"):
+                power = np.log2(natural[name] / measured_with(name, 2 * scale)[name])
+                factor = natural[name] ** (1 / np.where(np.abs(power) < 0.5, np.nan, power))
+            scale = scale * np.where(np.isfinite(factor) & (factor > 0), factor, 1)
+            natural = measured_with(name, scale)
+    return natural
 
 
 def start_new_networks(
     problem: Problem, untouched: dict[str, Neural], rows: np.ndarray, pace: Pace
 ) -> None:
     """Standardise their inputs on the states at `rows`, and size their outputs."""
-    natural = measure(problem, rows, pace)
+    natural = _measure_with_positive_networks_sized(problem, rows, pace)
     model = problem.unknowns.snapshot()
     t, y, u, _ = arguments_at(problem, rows)
     known = {"t": t} | dict(zip(problem.trace.equations.signals, u.T, strict=True))
@@ -43,12 +73,13 @@ def start_new_networks(
             fallback = np.max(state_scale[key]) if key in state_scale else rms(values) or 1.0
             centre.append(np.full(shape, values.mean()).ravel())
             spread.append(np.full(shape, values.std() if varies(values) else fallback).ravel())
-        sizes = np.where(np.isfinite(natural[name]), natural[name], 1) * network.scale
+        sized = network.scale_given or network.positive
+        factor = 1 if sized else np.where(np.isfinite(natural[name]), natural[name], 1)
         started[name] = with_fields(
             with_output(network, _FIRST_OUTPUT),
             centre=np.concatenate(centre),
             spread=np.concatenate(spread),
-            scale=network.scale if network.scale_given else sizes,
+            scale=model.params[name].scale * factor,
             trained=True,
         )
     problem.unknowns.adopt(with_fields(model, params=model.params | started))

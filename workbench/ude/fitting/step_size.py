@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from workbench.runtime.devices import working_epsilon
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sweep import Derivatives, sweep
 from workbench.ude.fitting.windows import Windows
@@ -12,17 +11,21 @@ FINEST_LEVEL = 10
 _PATIENT_LEVEL = 5
 _SMALL_ERROR = 1e-3
 _SHARE_OF_RESIDUAL = 3e-3
+_ROUNDING_ERRORS = 10
 _LOOK_AHEAD = (3, 6, 9)
 
 
 def good_enough(error: np.ndarray | float, tolerance: float, level: int) -> np.ndarray:
     """`error` is the change that halving the step makes, relative to the data's spread."""
-    floor = _SMALL_ERROR if level >= _PATIENT_LEVEL else max(100 * working_epsilon(), 1e-8)
+    floor = _SMALL_ERROR if level >= _PATIENT_LEVEL else 1e-8
     return np.less_equal(error, max(tolerance, floor))
 
 
 def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool:
-    """Raise the problem's level until the step hardly matters. False if no level is enough."""
+    """Raise the problem's level until the step hardly matters. False if no level is enough.
+
+    `derivatives` is `OWN` or `ALL`, whichever is compiled.
+    """
     point = problem.point(windows)
     while True:
         coarse = sweep(problem, windows, point, derivatives)
@@ -34,7 +37,10 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
         size = np.maximum(fine.cost / fine.count.clip(min=1), 1).repeat(windows.lengths)[rows]
         error = np.sqrt(((change**2).sum(axis=1) / size).sum() / fine.measured)
         share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
-        accurate = good_enough(error, share * min(np.sqrt(fine.loss), 1), problem.level)
+        tolerance = max(share * min(np.sqrt(fine.loss), 1), _ROUNDING_ERRORS * problem.resolution)
+        # A fit can hide an unstable step by starting that window at rest, but not in derivatives.
+        unstable = (coarse.amplification > 10 * fine.amplification + 1)[solved].any()
+        accurate = good_enough(error, tolerance, problem.level) and not unstable
         if accurate and (
             solved.all() or not _finer_steps_help(problem, windows[~solved], derivatives)
         ):

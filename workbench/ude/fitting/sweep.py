@@ -51,6 +51,12 @@ class Sweep:
         return max(int(self.count[self.solved].sum()), 1)
 
     @property
+    def amplification(self) -> np.ndarray:
+        """How much each window's residuals move with its initial state."""
+        states = np.arange(self.path.states.shape[1])
+        return np.sqrt(self.own_rows[:, states, states].max(axis=1) / self.count.clip(min=1))
+
+    @property
     def loss(self) -> float:
         return float(self.cost[self.solved].sum()) / self.measured if self.solved.any() else np.inf
 
