@@ -291,3 +291,10 @@ def test_a_parameter_with_no_derivative_is_reported():
     )
     with pytest.warns(wb.WorkbenchWarning, match="'onset' never moved"):
         fit(model, decay_data())
+
+
+def test_a_tank_can_fill_from_empty_under_an_unguarded_root():
+    t = np.linspace(0, 8, 40)
+    level = reference(lambda t, y: 1 - 0.5 * np.sqrt(y), [[0]], t)[0, 0]
+    model = wb.UDE(lambda t, y, u, p: {"x": 1 - p.k * jnp.sqrt(y.x)}, ["x"], {"k": wb.Param(0.3)})
+    assert fit(model, from_arrays(t, {"x": level})).params["k"] == pytest.approx(0.5, rel=1e-3)

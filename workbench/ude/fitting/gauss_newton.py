@@ -45,8 +45,7 @@ class GaussNewton:
         if not self._here.solved.any():
             return self._here
         step, expected = self._proposal(rate)
-        trial = self._problem.moved(self._point, step)
-        there = sweep(self._problem, self._windows, trial, Derivatives.ALL)
+        trial, there = self._tried(step)
         gain, self._expected = self._judged(trial, there, expected)
         self._moved = gain > 0
         agreement = gain / self._expected if gain < self._expected > 0 else float(self._moved)
@@ -79,6 +78,23 @@ class GaussNewton:
             if crawling and self._promise(min(self._damping, 1e-2)) < 10 * enough:
                 return Status.CONVERGED
         return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
+
+    def _tried(self, step: Point) -> tuple[Point, Sweep]:
+        problem, windows, trial = (
+            self._problem,
+            self._windows,
+            self._problem.moved(self._point, step),
+        )
+        there = sweep(problem, windows, trial, Derivatives.ALL)
+        if len(lost := np.flatnonzero(self._here.solved & ~there.solved)):
+            # A start at the edge of a root's domain may have been pushed over it. Hold it still.
+            trial.starts[lost] = self._point.starts[lost]
+            held = Point(
+                trial.shared, trial.per_series[np.unique(windows.owner[lost])], trial.starts[lost]
+            )
+            if sweep(problem, windows[lost], held, Derivatives.ALL).solved.all():
+                return trial, sweep(problem, windows, trial, Derivatives.ALL)
+        return trial, there
 
     def _judged(self, trial: Point, there: Sweep, expected: float) -> tuple[float, float]:
         """The objective's real fall, and the expected one. No gain makes up for a lost window."""
