@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jupyter_client.manager import start_new_kernel
 from systems import decay_data, decay_model, drag_data, drag_model
 
 import workbench as wb
@@ -86,6 +87,40 @@ def test_an_error_shows_in_the_panel_and_is_raised_by_await():
         asyncio.run(awaited(panel))
     assert "Failed" in shown(panel)
     assert "&lt;y&gt;" in shown(panel)
+
+
+def test_interrupting_the_kernel_during_await_stops_the_run():
+    endless = """
+import time, workbench as wb
+from workbench.runtime.progress import Progress, Stop
+def job():
+    try:
+        while True:
+            time.sleep(0.01)
+            yield Progress(1, 1.0, 0.0, "")
+    except Stop:
+        return "kept"
+panel = wb.ui.Panel(job)
+"""
+    manager, client = start_new_kernel()
+
+    def status(code, on_output=lambda message: None):
+        reply = client.execute_interactive(
+            code, timeout=90, output_hook=on_output, stop_on_error=False
+        )
+        return reply["content"]["status"]
+
+    def interrupt(message):
+        if message["msg_type"] == "stream":
+            manager.interrupt_kernel()
+
+    try:
+        assert status(endless) == "ok"
+        assert status("print('awaiting'); await panel", interrupt) == "error"
+        assert status("assert panel.result(30) == 'kept'") == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
 
 
 def test_a_warning_shows_in_the_panel_and_nowhere_else():

@@ -20,7 +20,7 @@ from workbench.ui import cells
 from workbench.ui.chart import chart
 from workbench.ui.worker import Worker
 
-_MEMORY_SECONDS, _FRAME_SECONDS = 0.02, 0.25
+_POLL_SECONDS, _FRAME_SECONDS = 0.02, 0.25
 
 
 class Panel:
@@ -95,12 +95,13 @@ class Panel:
 
     def __await__(self) -> Generator[Any, None, Any]:
         try:
-            return (yield from asyncio.wrap_future(self._worker.future).__await__())
-        except asyncio.CancelledError:  # The kernel was interrupted.
+            # Polled, because ipykernel notices an interrupt only when its event loop wakes.
+            while not self._worker.future.done():
+                yield from asyncio.sleep(_POLL_SECONDS).__await__()
+        except asyncio.CancelledError:
             self.stop()
             raise
-        finally:
-            self._redraw()
+        return self.result()
 
     def _ipython_display_(self) -> None:
         if cells.current_execution() != self._shown_in:
@@ -122,7 +123,7 @@ class Panel:
 
     def _follow(self, worker: Worker) -> None:
         drawn = time.perf_counter()
-        while not wait([worker.future], _MEMORY_SECONDS).done:
+        while not wait([worker.future], _POLL_SECONDS).done:
             worker.sample_memory()
             if time.perf_counter() - drawn > _FRAME_SECONDS:
                 self._redraw()
