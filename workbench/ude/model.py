@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.runtime.display import Summary
 from workbench.runtime.errors import WorkbenchError, listing, suggest, whole_number
-from workbench.ude.neural import Neural, rebuilt
+from workbench.ude.neural import Neural, rebuilt, with_fields
 from workbench.ude.param import Param, finite_array, show_numbers
 
 Shape = tuple[int, ...]
@@ -100,6 +100,10 @@ class UDE(eqx.Module):
 
 def networks(model: UDE) -> dict[str, Neural]:
     return {name: value for name, value in model.params.items() if isinstance(value, Neural)}
+
+
+def with_params(model: UDE, changed: Mapping[str, Any]) -> UDE:
+    return with_fields(model, params={**model.params, **changed})
 
 
 def require_model(model: Any) -> None:

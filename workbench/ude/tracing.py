@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Var
 from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
 from workbench.runtime.errors import WorkbenchError, listing, suggest
 from workbench.ude.equations import Equations, size_of
-from workbench.ude.model import UDE, Shape, networks
+from workbench.ude.model import UDE, Shape, networks, with_params
 from workbench.ude.neural import with_fields
 from workbench.ude.param import is_traced
 
@@ -68,7 +68,7 @@ def _without_history(model: UDE) -> UDE:
         name: with_fields(network, seed=0, trained=False, scale_given=False)
         for name, network in networks(model).items()
     }
-    return with_fields(model, params=model.params | plain, _interpolation=())
+    return with_fields(with_params(model, plain), _interpolation=())
 
 
 def _check_network_inputs(model: UDE, signals: Sequence[str]) -> None:

@@ -13,8 +13,8 @@ from workbench.runtime.progress import Job
 from workbench.ude.fit import fit_job
 from workbench.ude.fitting.checks import require_dataset
 from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
-from workbench.ude.model import UDE, networks, require_model
-from workbench.ude.neural import rebuilt, with_fields
+from workbench.ude.model import UDE, networks, require_model, with_params
+from workbench.ude.neural import rebuilt
 from workbench.ude.result import Fit
 from workbench.ui.panel import Panel
 
@@ -92,4 +92,4 @@ def _slider(label: str, choices: Iterable[Any], value: Any) -> widgets.Selection
 
 def _with_width(model: UDE, width: int) -> UDE:
     resized = {name: rebuilt(net, net.input_shapes, width) for name, net in networks(model).items()}
-    return with_fields(model, params=model.params | resized)
+    return with_params(model, resized)

@@ -123,7 +123,7 @@ class Schedule:
             if result.loss > 10 * self.descent.score.loss and _is_sensitive(result, windows):
                 return (yield from self._attempt(windows))
             # A few windows that run away would outweigh all others, and undo what has been learned.
-            loss = result.cost / result.count.clip(min=1)
+            loss = result.window_loss
             runaway = loss > max(
                 1, 10 * self.descent.score.loss, 10 * np.median(loss.clip(max=1e30))
             )

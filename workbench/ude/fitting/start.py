@@ -7,7 +7,7 @@ from workbench.ude.equations import slices, split
 from workbench.ude.fitting.probe import arguments_at, probe, probe_some
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.scales import Pace, measure, pace_of, rms, varies
-from workbench.ude.model import networks
+from workbench.ude.model import networks, with_params
 from workbench.ude.neural import Neural, with_fields, with_output
 from workbench.ude.param import show_numbers
 
@@ -38,7 +38,7 @@ def _measure_with_positive_networks_sized(
     def measured_with(name: str, scale: np.ndarray) -> dict[str, np.ndarray]:
         model = problem.unknowns.snapshot()
         resized = {name: with_fields(model.params[name], scale=scale)}
-        problem.unknowns.adopt(with_fields(model, params=model.params | resized))
+        problem.unknowns.adopt(with_params(model, resized))
         return measure(problem, rows, pace)
 
     natural = measure(problem, rows, pace)
@@ -82,7 +82,7 @@ def start_new_networks(
             scale=model.params[name].scale * factor,
             trained=True,
         )
-    problem.unknowns.adopt(with_fields(model, params=model.params | started))
+    problem.unknowns.adopt(with_params(model, started))
 
 
 def guess_hidden_states(problem: Problem, rows: np.ndarray) -> None:
@@ -141,4 +141,4 @@ def _silence_new_networks(problem: Problem) -> None:
     """Zero their output layers, which leaves the physics alone."""
     model = problem.unknowns.snapshot()
     silent = {name: with_output(net, 0) for name, net in networks(model).items() if not net.trained}
-    problem.unknowns.adopt(with_fields(model, params=model.params | silent))
+    problem.unknowns.adopt(with_params(model, silent))

@@ -34,7 +34,7 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
         rows = solved.repeat(windows.lengths)
         change = coarse.path.residual[rows].astype(np.float64) - fine.path.residual[rows]
         # A window far from its data is judged by its own size.
-        size = np.maximum(fine.cost / fine.count.clip(min=1), 1).repeat(windows.lengths)[rows]
+        size = np.maximum(fine.window_loss, 1).repeat(windows.lengths)[rows]
         error = np.sqrt(((change**2).sum(axis=1) / size).sum() / fine.measured)
         share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
         tolerance = max(share * min(np.sqrt(fine.loss), 1), _ROUNDING_ERRORS * problem.resolution)

@@ -57,6 +57,10 @@ class Sweep:
         return np.sqrt(self.own_rows[:, states, states].max(axis=1) / self.count.clip(min=1))
 
     @property
+    def window_loss(self) -> np.ndarray:
+        return self.cost / self.count.clip(min=1)
+
+    @property
     def loss(self) -> float:
         return float(self.cost[self.solved].sum()) / self.measured if self.solved.any() else np.inf
 

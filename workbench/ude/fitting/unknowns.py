@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from workbench.ude.equations import size_of
-from workbench.ude.model import UDE, networks
+from workbench.ude.model import UDE, networks, with_params
 from workbench.ude.neural import Neural, as_seeded, with_fields, with_output
 from workbench.ude.param import Param
 
@@ -99,9 +99,7 @@ class Unknowns:
             elif isinstance(owner, eqx.Module) and is_real_array(leaf):
                 self.shared.add(index, label, Kind.MODULE, leaf, -np.inf, np.inf)
         silent = {name: with_output(as_seeded(net), 0) for name, net in networks(model).items()}
-        self.anchor = self.shared.gather(
-            jax.tree.leaves(with_fields(model, params=model.params | silent))
-        )
+        self.anchor = self.shared.gather(jax.tree.leaves(with_params(model, silent)))
         """Where the penalty pulls the weights. A pull to zero traps a network in being linear."""
         self.adopt(model)
 
