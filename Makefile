@@ -4,13 +4,16 @@ EXTRAS := lab,dev$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cud
 # The stamp names the extras, so a GPU that appears later gets its wheels.
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: lab test install check benchmark
+.PHONY: lab test test-slow install check benchmark
 
 lab: install
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks/01_fit_a_ude.ipynb
 
 test: install
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m 'not slow'
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses=2 -m slow tests
 
 install: $(INSTALLED)
 

@@ -30,4 +30,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def byte_size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+    for unit, size, digits in [("TB", 1e12, 1), ("GB", 1e9, 1), ("MB", 1e6, 0), ("kB", 1e3, 0)]:
+        if count >= size:
+            return f"{count / size:,.{digits}f} {unit}"
+    return counted(int(count), "byte")

@@ -18,6 +18,10 @@ class MemoryLimitError(WorkbenchError):
     """A job would need more memory than there is."""
 
 
+class CorruptFileError(WorkbenchError):
+    """A saved file is damaged, or is not what it should be."""
+
+
 class WorkbenchWarning(UserWarning):
     """A job went on, but its result deserves a second look."""
 

@@ -1,4 +1,4 @@
-"""What happens inside a step and matters to a watcher: warnings and compilation."""
+"""What happens inside a step and matters to a watcher: warnings, compilation and memory."""
 
 import functools
 import sys
@@ -19,6 +19,7 @@ _COMPILE_EVENTS = "/jax/core/compile/"
 
 class Watcher(Protocol):
     def warned(self, message: str) -> None: ...
+    def planned(self, estimate: int, budget: int) -> None: ...
     def compile_started(self) -> None: ...
     def compile_ended(self) -> None: ...
 
@@ -47,6 +48,11 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith("workbench."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, WorkbenchWarning, stacklevel=level)
+
+
+def planned(estimate: int, budget: int) -> None:
+    if watcher := _watcher.get():
+        watcher.planned(estimate, budget)
 
 
 @functools.cache

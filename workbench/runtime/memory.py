@@ -1,9 +1,25 @@
-"""How much memory the process holds, and how much more it could take."""
+"""The memory budget. A job estimates its peak, and then cuts its work to fit or refuses it.
+
+Budgets and estimates count what a job adds to the memory that the process already holds.
+"""
+
+import math
+import numbers
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import psutil
 
+from workbench.runtime import events
 from workbench.runtime.display import byte_size
-from workbench.runtime.errors import MemoryLimitError
+from workbench.runtime.errors import MemoryLimitError, WorkbenchError
+from workbench.runtime.limits import rooms
+
+MemoryLimit: TypeAlias = str | float | None
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
 
 
 def resident_bytes() -> int:
@@ -11,12 +27,64 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def free_bytes() -> int:
-    return int(psutil.virtual_memory().available)
+@dataclass(frozen=True)
+class Budget:
+    limit: int | None
+    """The user's `memory_limit`, which overrides what is free."""
+    free: int
+    tightest: str
+    """What it is that leaves no more than `free`."""
+
+    @classmethod
+    def now(cls, memory_limit: MemoryLimit = None) -> "Budget":
+        limit = parse_limit(memory_limit)
+        free, tightest = min(rooms())
+        return cls(limit, max(int(free), 0), tightest)
+
+    @property
+    def size(self) -> int:
+        return self.free if self.limit is None else self.limit
+
+    def require(self, needed: float, what: str, fix: str = "") -> None:
+        """Refuse a job that needs more than the budget. Otherwise, show a panel the estimate."""
+        needs = f"{what} needs about {byte_size(needed)}"
+        free = f"{byte_size(self.free)} is free under {self.tightest}"
+        if needed > self.size:
+            have = free if self.limit is None else f"memory_limit is {byte_size(self.limit)}"
+            enough = f'memory_limit="{_at_least(needed)}" would fit.' * (needed <= self.free)
+            raise MemoryLimitError(" ".join(filter(None, [f"{needs}, and {have}.", fix, enough])))
+        if needed > self.free:
+            events.warn(f"{needs}. memory_limit allows that, but only {free}.")
+        events.planned(int(needed), self.size)
+
+    def chunk(self, needed: Callable[[int], float], most: int, what: str, fix: str = "") -> int:
+        """The largest chunk that fits, given the bytes that the job needs with each size.
+
+        It is `most` or a power of two, so that a little more or less free memory compiles nothing.
+        """
+        size = max(most, 1)
+        while size > 1 and needed(size) > min(self.size, self.free):
+            size = 1 << (size - 1).bit_length() - 1
+        self.require(needed(size), what, fix)
+        return size
 
 
-def require_memory(needed: int, what: str, fix: str) -> None:
-    if needed > (free := free_bytes()):
-        raise MemoryLimitError(
-            f"{what} needs about {byte_size(needed)}, and {byte_size(free)} is free. {fix}"
+def parse_limit(memory_limit: MemoryLimit) -> int | None:
+    if memory_limit is None:
+        return None
+    size = 0.0
+    if isinstance(memory_limit, str) and (match := _SIZE.fullmatch(memory_limit)):
+        number, prefix, binary = match.groups()
+        size = float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")
+    elif isinstance(memory_limit, numbers.Real) and not isinstance(memory_limit, bool):
+        size = float(memory_limit)
+    if not 1 <= size < math.inf:
+        raise WorkbenchError(
+            'memory_limit must be a size such as "2GB" or "512MiB", or a number of bytes, got '
+            f"{memory_limit!r}."
         )
+    return int(size)
+
+
+def _at_least(needed: float) -> str:
+    return f"{math.ceil(needed / 1e8) / 10:g}GB" if needed > 1e9 else f"{math.ceil(needed / 1e6)}MB"

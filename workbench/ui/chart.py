@@ -13,7 +13,13 @@ from workbench.ui.worker import Curve, Timeline
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT = 760, 356, 66, 748
 _LOSS_ROWS, _MEMORY_ROWS = (216, 28), (314, 232)
-_COLOURS = {"training": "#2f8be6", "held-out": "#f08c1e", "memory": "#2fa86b"}
+_STROKES = {
+    "training": 'stroke="#2f8be6"',
+    "held-out": 'stroke="#f08c1e"',
+    "memory": 'stroke="#2fa86b"',
+    "estimate": 'stroke="#2fa86b" stroke-dasharray="4 3"',
+    "budget": 'stroke="#e5484d" stroke-dasharray="4 3"',
+}
 _SHADE = 'fill="#9b6dd7" fill-opacity="0.22"'
 _MOST_POINTS = 700
 
@@ -24,7 +30,8 @@ def chart(timeline: Timeline, now: float) -> str:
     training, held_out = _log_curve(timeline.training), _log_curve(timeline.held_out)
     memory = np.reshape(timeline.memory[:], (-1, 2)) / [1, 1e6]
     times = _round_ticks(max(now, 1), 8)
-    megabytes = _round_ticks(memory[:, 1].max(initial=1), 3)
+    levels = _levels(timeline, memory[:, 1].max(initial=1))
+    megabytes = _round_ticks(max([memory[:, 1].max(initial=1), *levels.values()]), 3)
     exponents = np.concatenate([training[:, 1], held_out[:, 1]])
     low, high = (exponents.min() - 0.08, exponents.max() + 0.08) if len(exponents) else (-3, 0)
     x = _scale((0, times[-1]), (_LEFT, _RIGHT))
@@ -51,13 +58,25 @@ def chart(timeline: Timeline, now: float) -> str:
         _line("training", training, x, y_loss),
         _line("held-out", held_out, x, y_loss),
         _line("memory", memory, x, y_memory),
-        *_legend([name for name in _COLOURS if name != "held-out" or len(held_out)]),
+        *(
+            _line(name, np.array([[0, level], [times[-1], level]]), x, y_memory)
+            for name, level in levels.items()
+        ),
+        *_legend(["training", *["held-out"] * bool(len(held_out)), "memory", *levels]),
     ]
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Loss and memory" '
         f'style="width:100%;max-width:{_WIDTH}px;display:block" font-size="12" fill="currentColor">'
         f"{''.join(parts)}</svg>"
     )
+
+
+def _levels(timeline: Timeline, peak: float) -> dict[str, float]:
+    """Where the job should peak and where it must, in MB. A far budget would flatten the curve."""
+    if timeline.estimate is None or timeline.budget is None:
+        return {}
+    estimate, budget = (timeline.baseline + np.array([timeline.estimate, timeline.budget])) / 1e6
+    return {"estimate": estimate} | ({"budget": budget} if budget < 2 * max(estimate, peak) else {})
 
 
 def _log_curve(curve: Curve) -> np.ndarray:
@@ -107,17 +126,17 @@ def _line(name: str, points: np.ndarray, x: Scale, y: Scale) -> str:
         points = np.maximum.reduceat(points, starts)
     pairs = " ".join(map("{:.1f},{:.1f}".format, x(points[:, 0]), y(points[:, 1])))
     return (
-        f'<polyline class="{name}" points="{pairs}" fill="none" stroke="{_COLOURS[name]}" '
+        f'<polyline class="{name}" points="{pairs}" fill="none" {_STROKES[name]} '
         'stroke-width="1.8" stroke-linejoin="round"/>'
     )
 
 
 def _legend(names: list[str]) -> list[str]:
-    swatches = {name: f'y="13" height="3" fill="{_COLOURS[name]}"' for name in names}
-    swatches["compiling"] = f'y="8" height="12" {_SHADE}'
+    swatches = {name: f'<path d="M0 14h18" stroke-width="3" {_STROKES[name]}/>' for name in names}
+    swatches["compiling"] = f'<rect y="8" width="18" height="12" {_SHADE}/>'
     return [
-        f'<rect x="{left}" width="18" {style}/>{_text(left + 23, 18, name, "start")}'
-        for left, (name, style) in zip(range(_LEFT, _RIGHT, 100), swatches.items(), strict=False)
+        f'<g transform="translate({left})">{swatch}{_text(23, 18, name, "start")}</g>'
+        for left, (name, swatch) in zip(range(_LEFT, _RIGHT, 100), swatches.items(), strict=False)
     ]
 
 

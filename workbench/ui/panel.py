@@ -18,7 +18,7 @@ from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.progress import Job
 from workbench.ui import cells
 from workbench.ui.chart import chart
-from workbench.ui.worker import Worker
+from workbench.ui.worker import Timeline, Worker
 
 _POLL_SECONDS, _FRAME_SECONDS = 0.02, 0.25
 
@@ -140,7 +140,7 @@ class Panel:
                 ("Resume", "play") if waiting and not done else ("Pause", "pause")
             )
             changed = " · <i>new settings wait for Run</i>" * (self._values() != self._settings)
-            self._status.value = _status(worker) + changed
+            self._status.value = f"{_status(worker)}{changed}<br>{_memory(worker.timeline)}"
             self._chart.value = chart(worker.timeline, worker.seconds)
             self._messages.value = _messages(worker)
 
@@ -169,9 +169,18 @@ def _status(worker: Worker) -> str:
     parts = [f"<b>{escape(_state(worker).capitalize())}</b>", f"{worker.seconds:.1f} s"]
     if progress := worker.latest:
         parts += [f"step {progress.step:,}", f"loss {progress.loss:.4g}", escape(progress.activity)]
-    if memory := worker.timeline.memory:
-        parts.append(byte_size(memory[-1][1]))
     return " · ".join(parts)
+
+
+def _memory(timeline: Timeline) -> str:
+    held = [size for _, size in timeline.memory[:]] or [timeline.baseline]
+    parts = [f"{byte_size(max(*held, timeline.baseline) - timeline.baseline)} added at the peak"]
+    if timeline.estimate is not None and timeline.budget is not None:
+        parts += [
+            f"estimate {byte_size(timeline.estimate)}",
+            f"budget {byte_size(timeline.budget)}",
+        ]
+    return f"Memory: {' · '.join(parts)} · kernel {byte_size(held[-1])}"
 
 
 def _messages(worker: Worker) -> str:

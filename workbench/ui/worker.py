@@ -28,6 +28,10 @@ class Timeline:
     memory: Curve = field(default_factory=list)
     compiling: list[tuple[float, float | None]] = field(default_factory=list)
     """`(start, end)`, with no end while it lasts."""
+    baseline: int = field(default_factory=resident_bytes)
+    """The memory held before the job began. Its estimate and budget come on top."""
+    estimate: int | None = None
+    budget: int | None = None
 
 
 class Worker:
@@ -86,6 +90,12 @@ class Worker:
 
     def warned(self, message: str) -> None:
         self.warnings.append(message)
+
+    def planned(self, estimate: int, budget: int) -> None:
+        timeline = self.timeline
+        if timeline.budget is None:  # Later ones lack what the job has taken since.
+            timeline.budget = budget
+        timeline.estimate = max(estimate, timeline.estimate or 0)
 
     def compile_started(self) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ import optax
 
 from workbench.runtime.devices import thread_count, working_dtype
 from workbench.runtime.errors import WorkbenchError, positive_number, suggest
-from workbench.runtime.memory import require_memory
+from workbench.runtime.memory import Budget
 from workbench.runtime.optimisers import ADAM
 from workbench.ude.fitting.gauss_newton import GaussNewton
 from workbench.ude.fitting.gradient_methods import LimitedMemoryBfgs, OptaxDescent
@@ -60,7 +60,7 @@ def choose(
     if method == "lbfgs":
         return Choice(method, LimitedMemoryBfgs(problem), batch_size, 10_000, notes)
     shared, own = _unknown_counts(problem)
-    require_memory(
+    Budget.now().require(
         # A few copies of the normal matrix, and each series' rows of it before and after a step.
         8 * (8 + 3 * thread_count()) * (shared + own) ** 2
         + 2
