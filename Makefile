@@ -23,8 +23,10 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: install
-	$(BIN)/python benchmarks/harvester.py
+benchmark: benchmark-harvester benchmark-sphere
+
+benchmark-%: install
+	$(BIN)/python benchmarks/$*.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one with: make PYTHON=python3.12")'

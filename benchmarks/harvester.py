@@ -9,10 +9,7 @@ from their true initial states and compared with the noise-free truth.
 
 import argparse
 import json
-import os
-import resource
 import statistics
-import subprocess
 import sys
 import time
 
@@ -22,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix
+from harness import all_met, describe_machine, in_fresh_process, peak_megabytes
 
 import workbench as wb
 from workbench.data import harvester
@@ -85,9 +83,7 @@ def time_workbench(options):
         callback=lambda progress: snapshots.append((time.perf_counter() - start, progress.model)),
     )
     total = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = peak_megabytes()
     rmse = scorer(lambda network: lambda y: network(*y))
     reached = (
         seconds for seconds, model in snapshots if rmse(model.params["missing"]) <= TARGET_RMSE
@@ -96,7 +92,7 @@ def time_workbench(options):
         "to_target": next(reached, float("inf")),
         "total": total,
         "rmse": rmse(fit.model.params["missing"]),
-        "megabytes": peak / 1e6,
+        "megabytes": peak,
         "status": fit.status,
         "series": fit.series_used,
     }
@@ -133,32 +129,13 @@ def time_peer(options):
 SIDES = {"workbench": time_workbench, "peer": time_peer}
 
 
-def in_fresh_process(side, seed, peer_batch):
-    arguments = [f"--side={side}", f"--seed={seed}", f"--peer-batch={peer_batch}"]
-    cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_ENABLE_X64": "false"}
-    done = subprocess.run(
-        [sys.executable, __file__, *arguments], env=cold, capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    result = json.loads(done.stdout)
-    print(
-        f"{side:9} seed {seed}:",
-        ", ".join(
-            f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}"
-            for key, value in result.items()
-        ),
-        flush=True,
-    )
-    return result
-
-
 def compare(options):
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
+    describe_machine()
     runs = {side: [] for side in SIDES}
     for seed in options.seeds:  # In turns, so that a noisy machine slows both sides.
         for side in SIDES:
-            runs[side].append(in_fresh_process(side, seed, options.peer_batch))
+            arguments = [f"--side={side}", f"--seed={seed}", f"--peer-batch={options.peer_batch}"]
+            runs[side].append(in_fresh_process(__file__, *arguments))
 
     def median(key, side="workbench"):
         return statistics.median(run[key] for run in runs[side])
@@ -178,9 +155,7 @@ def compare(options):
     print(
         f"\nMedians: RMSE {TARGET_RMSE} in {ours:.2f} s against {peer:.1f} s, done in {total:.1f} s"
     )
-    for met, line in checks:
-        print(f"  {'met   ' if met else 'MISSED'} {line}")
-    return all(met for met, _ in checks)
+    return all_met(checks)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The first notebook, in real JupyterLab in headless Chromium.
+"""The notebooks, in real JupyterLab in headless Chromium.
 
 CHROMIUM may name the browser, and SCREENSHOTS a folder in which to keep pictures.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "01_fit_a_ude.ipynb"
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 BROWSERS = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
 CHROMIUM = next(filter(None, map(shutil.which, BROWSERS)), None)
 SETTINGS = {
@@ -30,9 +30,9 @@ pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reaso
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, notebook):
     """The notebook's address, on a private server."""
-    shutil.copy(NOTEBOOK, tmp_path)
+    shutil.copy(NOTEBOOKS / f"{notebook}.ipynb", tmp_path)
     for name, values in SETTINGS.items():
         path = tmp_path / "settings" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,14 +66,14 @@ def lab(tmp_path):
             assert server.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
-        yield f"{address[1]}/lab/tree/{NOTEBOOK.name}?token={token}"
+        yield f"{address[1]}/lab/tree/{notebook}.ipynb?token={token}"
     finally:
         server.terminate()
         server.wait(60)
 
 
 @pytest.fixture
-def page(lab):
+def page(lab, notebook):
     assert CHROMIUM, "Chromium is not on PATH"
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
@@ -85,7 +85,7 @@ def page(lab):
         try:
             yield page
         finally:
-            screenshot(page, "last")
+            screenshot(page, notebook)
             browser.close()
 
 
@@ -104,6 +104,16 @@ def wait_until_longer(page, curve, count):
     )
 
 
+def run_all(page):
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_text("Run All Cells", exact=True).last.click()
+
+
+def expect_no_errors(page):
+    expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+
+
+@pytest.mark.parametrize("notebook", ["01_fit_a_ude"])
 def test_the_notebook_fits_live_and_obeys_its_buttons(page):
     status = page.locator(".workbench-status")
     cells = page.locator(".jp-CodeCell")
@@ -119,8 +129,7 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
         cell.locator(".cm-content").click()
         page.keyboard.press("Control+Enter")
 
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_text("Run All Cells", exact=True).last.click()
+    run_all(page)
 
     # The curves grow, and the buttons answer, while the next cell awaits the fit.
     wait_until_longer(page, "training", 1)
@@ -143,7 +152,7 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
     )
     expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
     expect(page.locator(".jp-OutputArea img")).to_have_count(3)
-    expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+    expect_no_errors(page)
 
     # Stop also ends a run that is not paused. Adam would go on for thousands of steps.
     panel_cell.get_by_label("Method").select_option(label="adam")
@@ -165,3 +174,26 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
     expect(status).to_contain_text("gauss-newton")
     press("Stop")
     expect(status).to_contain_text("Stopped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", ["02_sphere_integrals"])
+def test_the_sphere_notebook_follows_its_controls(page):
+    cells = page.locator(".jp-CodeCell")
+    panel_cell = cells.filter(has_text="sphere_panel(")
+    run_all(page)
+    expect(panel_cell).to_contain_text("2719381.2840")
+    expect(cells.last).to_contain_text("by differentiation 1.1075")
+    expect(cells.filter(has_text="await descent")).to_contain_text(re.compile(r"position +2\.[45]"))
+    expect_no_errors(page)
+    screenshot(panel_cell, "sphere")
+    screenshot(cells.filter(has_text="descent_panel("), "descent")
+    screenshot(cells.filter(has_text="log_partition"), "chain")
+
+    panel_cell.get_by_label("Tensor", exact=True).select_option(label="contracted")
+    panel_cell.get_by_label("Indexing").select_option(index=1)
+    panel_cell.get_by_label("Rule").select_option(label="adaptive")
+    expect(panel_cell).to_contain_text("wait for Run")
+    panel_cell.locator("button.jupyter-button", has_text="Run").click()
+    expect(panel_cell).to_contain_text("3919412.9964")
+    screenshot(panel_cell, "sphere-contracted")

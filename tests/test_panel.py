@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import threading
 import time
 
@@ -164,3 +165,39 @@ def test_each_control_reaches_the_fit():
 def test_a_misspelt_option_is_refused():
     with pytest.raises(wb.WorkbenchError, match="Did you mean 'validate'"):
         wb.ui.fit_panel(drag_model(), drag_data(), validation=drag_data())
+
+
+def test_a_panel_shows_estimate_budget_and_use_together():
+    panel = wb.ui.fit_panel(decay_model(wb.Param(1)), decay_data(), memory_limit="300MB")
+    panel.result(60)
+    assert re.search("added at the peak · estimate .* · budget 300 MB", shown(panel))
+
+
+def test_the_sphere_panel_predicts_runs_and_refuses(float64):
+    panel = wb.ui.sphere_panel(memory_limit="1GB")
+    panel.stop()
+    assert panel.result(90).derivative == pytest.approx(2719381.2840785463, rel=1e-11)
+    panel.controls["harmonics"].value = 256
+    assert "of 1.0 GB. That is too much" in shown(panel)
+    press(panel, "Run")
+    with pytest.raises(wb.MemoryLimitError, match=r"34\.4 GB"):
+        panel.result(90)
+
+    for name, value in {"harmonics": 1, "nodes": 2, "dense": False, "t": 3}.items():
+        panel.controls[name].value = value
+    press(panel, "Run")
+    study = panel.result(90)
+    # The two nodes are at cos θ = ±1/√3, where Y(1, 0) is ±1/√(4π).
+    assert study.value == pytest.approx(np.cosh(3**0.5) / (4 * np.pi))
+    assert study.chosen.estimate > 1e-2
+    assert study.errors[-1].actual < 1e-13
+    assert "<img" in shown(panel)
+
+
+def test_the_descent_panel_finds_the_minimum_of_rosenbrock(x64):
+    def valley(at):
+        return (1 - at["x"]) ** 2 + 100 * (at["y"] - at["x"] ** 2) ** 2
+
+    minimum = wb.ui.descent_panel(valley, {"x": -1, "y": 1}).result(90)
+    assert minimum.status == "converged"
+    assert minimum.position == pytest.approx({"x": 1, "y": 1}, abs=1e-3)

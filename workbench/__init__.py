@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from workbench import sphere
 from workbench.data.dataset import Dataset
 from workbench.data.table import read_table
 from workbench.runtime.errors import DataError, MemoryLimitError, WorkbenchError, WorkbenchWarning
@@ -33,6 +34,7 @@ __all__ = [
     "predict",
     "read_table",
     "solve",
+    "sphere",
 ]
 
 

@@ -6,9 +6,10 @@ Budgets and estimates count what a job adds to the memory that the process alrea
 import math
 import numbers
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import psutil
 
@@ -18,13 +19,36 @@ from workbench.runtime.errors import MemoryLimitError, WorkbenchError
 from workbench.runtime.limits import rooms
 
 MemoryLimit: TypeAlias = str | float | None
+Result = TypeVar("Result")
 
+COMPILER_BYTES = 200e6
+"""What XLA takes to compile a job. Estimates leave it out, since a second run takes none."""
+
+_SAMPLE_SECONDS = 0.005
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
 
 
 def resident_bytes() -> int:
     """The process's RSS. JAX reports nothing for a CPU, and its live arrays miss temporaries."""
     return int(psutil.Process().memory_info().rss)
+
+
+def measured(work: Callable[[], Result]) -> tuple[Result, int]:
+    """What `work` returns, and the most that it added to the resident memory."""
+    before, finished = resident_bytes(), threading.Event()
+    samples = [before]
+
+    def sample() -> None:
+        while not finished.wait(_SAMPLE_SECONDS):
+            samples.append(resident_bytes())
+
+    sampler = threading.Thread(target=sample, name="workbench memory", daemon=True)
+    sampler.start()
+    try:
+        return work(), max(resident_bytes(), *samples) - before
+    finally:
+        finished.set()
+        sampler.join()
 
 
 @dataclass(frozen=True)
@@ -39,7 +63,7 @@ class Budget:
     def now(cls, memory_limit: MemoryLimit = None) -> "Budget":
         limit = parse_limit(memory_limit)
         free, tightest = min(rooms())
-        return cls(limit, max(int(free), 0), tightest)
+        return cls(limit, max(int(free - COMPILER_BYTES), 0), tightest)
 
     @property
     def size(self) -> int:
@@ -62,8 +86,8 @@ class Budget:
 
         It is `most` or a power of two, so that a little more or less free memory compiles nothing.
         """
-        size = max(most, 1)
-        while size > 1 and needed(size) > min(self.size, self.free):
+        size, room = max(most, 1), min(self.free, max(self.size - COMPILER_BYTES, self.size / 2))
+        while size > 1 and needed(size) > room:
             size = 1 << (size - 1).bit_length() - 1
         self.require(needed(size), what, fix)
         return size

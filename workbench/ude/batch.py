@@ -8,8 +8,9 @@ import numpy as np
 from workbench.data.arrays import named
 from workbench.data.interpolation import checked_kinds, guess_kind
 from workbench.runtime.errors import DataError, listing, suggest
+from workbench.runtime.tracers import is_traced
 from workbench.ude.model import UDE, Shape
-from workbench.ude.param import is_traced, real_array
+from workbench.ude.param import real_array
 
 
 class Signal(eqx.Module):

@@ -9,6 +9,7 @@ import optax
 
 from workbench.data.dataset import Dataset
 from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.memory import Budget, MemoryLimit
 from workbench.runtime.progress import Job, Progress, Stop, run
 from workbench.ude.fitting.checks import (
     check_data,
@@ -17,6 +18,7 @@ from workbench.ude.fitting.checks import (
     check_resolution,
 )
 from workbench.ude.fitting.choice import choose
+from workbench.ude.fitting.footprint import lanes_that_fit, require_room_for_data
 from workbench.ude.fitting.held_out import HeldOut
 from workbench.ude.fitting.method import Status
 from workbench.ude.fitting.problem import Problem
@@ -40,6 +42,7 @@ def fit(
     window: int | None = None,
     max_steps: int | None = None,
     seed: int = 0,
+    memory_limit: MemoryLimit = None,
     callback: Callable[[Progress], Any] | None = None,
     progress: bool = True,
 ) -> Fit:
@@ -52,6 +55,7 @@ def fit(
         resample: Draw a new batch at each step. If false, one sample of `batch_size` is kept.
         learning_rate: Adam's first step length, relative to each parameter's size.
         window: Samples per shooting window. Without it, windows grow to whole series.
+        memory_limit: The most memory to add, such as "2GB". By default, what is free.
         callback: Called after each step. It may raise `StopIteration` to end the fit.
         progress: Whether to show a progress line.
 
@@ -76,6 +80,7 @@ def fit(
         window=window,
         max_steps=max_steps,
         seed=seed,
+        memory_limit=memory_limit,
     )
     return run(job, callback, progress)
 
@@ -92,17 +97,21 @@ def fit_job(
     window: int | None = None,
     max_steps: int | None = None,
     seed: int = 0,
+    memory_limit: MemoryLimit = None,
 ) -> Job[Fit]:
     """`fit`, as a generator of progress records."""
     began = time.perf_counter()
     require_model(model)
     check_data(data, validate)
     check_options(batch_size, resample, window, max_steps, seed)
+    budget = Budget.now(memory_limit)
+    require_room_for_data(budget, model, data, validate)
     problem = Problem(Unknowns(model), data)
     warnings = check_parameters(problem) + check_resolution(problem)
     choice = choose(problem, method, batch_size, learning_rate)
     limit = max_steps or choice.max_steps
     sampler = Sampler(problem, choice.batch_size, resample, seed)
+    problem.most_lanes = lanes_that_fit(budget, problem, choice, sampler, window, validate)
     schedule = Schedule(problem, choice.method, sampler, window, limit)
     held_out = HeldOut(validate, problem, schedule.shortest, window, seed) if validate else None
     record = Record(schedule, choice, held_out)

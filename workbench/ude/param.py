@@ -3,16 +3,12 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from workbench.data.arrays import as_float64
 from workbench.runtime.errors import WorkbenchError
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+from workbench.runtime.tracers import is_traced
 
 
 def real_array(value: Any, what: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.data.dataset import Dataset
 from workbench.runtime.display import Summary, counted
 from workbench.runtime.errors import WorkbenchError
-from workbench.ude.param import is_traced
+from workbench.runtime.tracers import is_traced
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

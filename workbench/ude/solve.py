@@ -13,11 +13,11 @@ from workbench.data import interpolation as curves
 from workbench.runtime.devices import working_dtype, working_epsilon
 from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
 from workbench.runtime.events import warn
+from workbench.runtime.tracers import is_traced
 from workbench.ude.batch import Member, Signal, gather_members
 from workbench.ude.equations import Equations, join, split
 from workbench.ude.model import UDE, require_model
 from workbench.ude.neural import with_fields
-from workbench.ude.param import is_traced
 from workbench.ude.solution import Ending, Solution
 from workbench.ude.stepsize import controller_for
 from workbench.ude.tracing import check_time_precision, trace

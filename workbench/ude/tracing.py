@@ -1,20 +1,24 @@
 """Trace a model once, before any compilation, to check it and to learn what it reads."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
 from workbench.runtime.errors import WorkbenchError, listing, suggest
+from workbench.runtime.tracers import is_traced
+from workbench.runtime.user_code import explained
 from workbench.ude.equations import Equations, size_of
 from workbench.ude.model import UDE, Shape, networks, with_params
 from workbench.ude.neural import with_fields
-from workbench.ude.param import is_traced
+
+_HOW_CALLED = "It is called for one series at one time, with each state in its declared shape."
 
 
 class Trace(NamedTuple):
@@ -23,6 +27,8 @@ class Trace(NamedTuple):
     """The quantities that the model can be compared on."""
     unused: list[str]
     """Parameters that reach no derivative, observed quantity or initial state."""
+    intermediates: int
+    """How many numbers one evaluation works out for each series, such as a network's layers."""
 
 
 def trace(model: UDE, signals: Sequence[str]) -> Trace:
@@ -33,7 +39,7 @@ def trace(model: UDE, signals: Sequence[str]) -> Trace:
     def everything(t: Any, y: Any, u: Any, arrays: UDE) -> tuple[Any, ...]:
         equations = Equations(eqx.combine(arrays, rest), tuple(signals))
         parts = {"rhs": equations.slope, "observe": equations.observe, "initial": equations.start}
-        return tuple(_explained(role, part, t, y, u) for role, part in parts.items())
+        return tuple(explained(role, _HOW_CALLED, part, t, y, u) for role, part in parts.items())
 
     size = size_of(model.states)
     t, y, u = (jax.ShapeDtypeStruct(s, working_dtype()) for s in ((), (size,), (len(signals),)))
@@ -44,6 +50,7 @@ def trace(model: UDE, signals: Sequence[str]) -> Trace:
         Equations(_without_history(model), tuple(signals), t_read, _fingerprint(program)),
         {name: value.shape for name, value in observed.items()},
         [name for name in model.params if not any(jax.tree.leaves(read.params[name]))],
+        _intermediates(program.jaxpr, set(program.jaxpr.invars[:3])),
     )
 
 
@@ -87,34 +94,21 @@ def _check_network_inputs(model: UDE, signals: Sequence[str]) -> None:
                 )
 
 
-def _explained(role: str, function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args)
-    except WorkbenchError:
-        raise
-    except jax.errors.TracerBoolConversionError as error:
-        raise WorkbenchError(
-            f"{role} makes a Python decision (if, and, or, min, max) on a value that JAX traces. "
-            "Use jnp.where(condition, a, b), jnp.minimum or jnp.maximum."
-        ) from error
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise WorkbenchError(
-            f"{role} passes a value that JAX traces to NumPy, math or float(). "
-            "Use jax.numpy: jnp.sin in place of np.sin or math.sin."
-        ) from error
-    except Exception as error:
-        raise WorkbenchError(
-            f"{role} raised {type(error).__name__}: {error}\nIt is called for one series at one "
-            "time, with each state in its declared shape."
-        ) from error
-
-
 def _inputs_read(program: ClosedJaxpr) -> list[bool]:
     live = {var for var in program.jaxpr.outvars if isinstance(var, Var)}
     for equation in reversed(program.jaxpr.eqns):
         if not live.isdisjoint(equation.outvars):
             live.update(var for var in equation.invars if isinstance(var, Var))
     return [var in live for var in program.jaxpr.invars]
+
+
+def _intermediates(program: Jaxpr, varying: set[Var]) -> int:
+    count = 0
+    for equation in program.eqns:
+        if any(isinstance(var, Var) and var in varying for var in equation.invars):
+            varying.update(equation.outvars)
+            count += sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
+    return count
 
 
 def _fingerprint(program: ClosedJaxpr) -> object:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from workbench.runtime.memory import COMPILER_BYTES
 from workbench.ui.worker import Curve, Timeline
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT = 760, 356, 66, 748
-_LOSS_ROWS, _MEMORY_ROWS = (216, 28), (314, 232)
+_WIDTH, _LEFT, _RIGHT = 760, 66, 748
+_LOSS_ROWS, _MEMORY_ROWS, _MEMORY_ALONE_ROWS = (216, 28), (314, 232), (138, 28)
 _STROKES = {
     "training": 'stroke="#2f8be6"',
     "held-out": 'stroke="#f08c1e"',
@@ -26,16 +27,11 @@ _MOST_POINTS = 700
 Scale = Callable[[np.ndarray], np.ndarray]
 
 
-def chart(timeline: Timeline, now: float) -> str:
-    training, held_out = _log_curve(timeline.training), _log_curve(timeline.held_out)
-    memory = np.reshape(timeline.memory[:], (-1, 2)) / [1, 1e6]
+def chart(timeline: Timeline, now: float, with_loss: bool) -> str:
     times = _round_ticks(max(now, 1), 8)
-    levels = _levels(timeline, memory[:, 1].max(initial=1))
-    megabytes = _round_ticks(max([memory[:, 1].max(initial=1), *levels.values()]), 3)
-    exponents = np.concatenate([training[:, 1], held_out[:, 1]])
-    low, high = (exponents.min() - 0.08, exponents.max() + 0.08) if len(exponents) else (-3, 0)
     x = _scale((0, times[-1]), (_LEFT, _RIGHT))
-    y_loss, y_memory = _scale((low, high), _LOSS_ROWS), _scale((0, megabytes[-1]), _MEMORY_ROWS)
+    panes = [_LOSS_ROWS, _MEMORY_ROWS] if with_loss else [_MEMORY_ALONE_ROWS]
+    base = panes[-1][0]
 
     parts = []
     for start, end in timeline.compiling[:]:
@@ -43,39 +39,50 @@ def chart(timeline: Timeline, now: float) -> str:
         parts += [
             f'<rect class="compiling" x="{left:.1f}" y="{top}" width="{right - left:.1f}" '
             f'height="{bottom - top}" {_SHADE}/>'
-            for bottom, top in (_LOSS_ROWS, _MEMORY_ROWS)
+            for bottom, top in panes
         ]
-    losses = _loss_ticks(low, high)
-    parts += _axis("loss", _LOSS_ROWS, y_loss(np.log10(losses)), [f"{v:.3g}" for v in losses])
-    parts += _axis(
-        "memory (MB)", _MEMORY_ROWS, y_memory(megabytes), [f"{v:,.0f}" for v in megabytes]
-    )
-    parts += [
-        _text(at, _MEMORY_ROWS[0] + 16, f"{t:g}") for at, t in zip(x(times), times, strict=True)
-    ]
-    parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "time (s)"))
-    parts += [
-        _line("training", training, x, y_loss),
-        _line("held-out", held_out, x, y_loss),
-        _line("memory", memory, x, y_memory),
-        *(
-            _line(name, np.array([[0, level], [times[-1], level]]), x, y_memory)
-            for name, level in levels.items()
-        ),
-        *_legend(["training", *["held-out"] * bool(len(held_out)), "memory", *levels]),
-    ]
+    parts += [_text(at, base + 16, f"{t:g}") for at, t in zip(x(times), times, strict=True)]
+    parts.append(_text((_LEFT + _RIGHT) / 2, base + 36, "time (s)"))
+    losses, loss_names = _loss_pane(timeline, x) if with_loss else ([], [])
+    memory, memory_names = _memory_pane(timeline, x, times[-1], panes[-1])
+    parts += [*losses, *memory, *_legend(loss_names + memory_names)]
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Loss and memory" '
+        f'<svg viewBox="0 0 {_WIDTH} {base + 42}" role="img" aria-label="Progress of the run" '
         f'style="width:100%;max-width:{_WIDTH}px;display:block" font-size="12" fill="currentColor">'
         f"{''.join(parts)}</svg>"
     )
+
+
+def _loss_pane(timeline: Timeline, x: Scale) -> tuple[list[str], list[str]]:
+    """Its drawing, and the names of its curves."""
+    training, held_out = _log_curve(timeline.training), _log_curve(timeline.held_out)
+    exponents = np.concatenate([training[:, 1], held_out[:, 1]])
+    low, high = (exponents.min() - 0.08, exponents.max() + 0.08) if len(exponents) else (-3, 0)
+    y, ticks = _scale((low, high), _LOSS_ROWS), _loss_ticks(low, high)
+    parts = _axis("loss", _LOSS_ROWS, y(np.log10(ticks)), [f"{v:.3g}" for v in ticks])
+    parts += [_line("training", training, x, y), _line("held-out", held_out, x, y)]
+    return parts, ["training", *["held-out"] * bool(len(held_out))]
+
+
+def _memory_pane(
+    timeline: Timeline, x: Scale, end: float, rows: tuple[int, int]
+) -> tuple[list[str], list[str]]:
+    memory = np.reshape(timeline.memory[:], (-1, 2)) / [1, 1e6]
+    peak = memory[:, 1].max(initial=1)
+    levels = _levels(timeline, peak)
+    ticks = _round_ticks(max([peak, *levels.values()]), 3)
+    y = _scale((0, ticks[-1]), rows)
+    curves = {"memory": memory} | {k: np.array([[0, at], [end, at]]) for k, at in levels.items()}
+    parts = _axis("memory (MB)", rows, y(ticks), [f"{v:,.0f}" for v in ticks])
+    return parts + [_line(name, curve, x, y) for name, curve in curves.items()], list(curves)
 
 
 def _levels(timeline: Timeline, peak: float) -> dict[str, float]:
     """Where the job should peak and where it must, in MB. A far budget would flatten the curve."""
     if timeline.estimate is None or timeline.budget is None:
         return {}
-    estimate, budget = (timeline.baseline + np.array([timeline.estimate, timeline.budget])) / 1e6
+    added = [timeline.estimate + COMPILER_BYTES * bool(timeline.compiling), timeline.budget]
+    estimate, budget = (timeline.baseline + np.array(added)) / 1e6
     return {"estimate": estimate} | ({"budget": budget} if budget < 2 * max(estimate, peak) else {})
 
 

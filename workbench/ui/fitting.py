@@ -1,7 +1,6 @@
 """The live panel, with the controls of a fit."""
 
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 import ipywidgets as widgets
@@ -16,10 +15,10 @@ from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
 from workbench.ude.model import UDE, networks, require_model, with_params
 from workbench.ude.neural import rebuilt
 from workbench.ude.result import Fit
+from workbench.ui.controls import ROUND_NUMBERS, slider
 from workbench.ui.panel import Panel
 
-_ROUND_NUMBERS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
-_LEARNING_RATES = [number / 1e4 for number in _ROUND_NUMBERS[:12]]
+_LEARNING_RATES = [number / 1e4 for number in ROUND_NUMBERS[:12]]
 _WIDTHS = (2, 4, 8, 16, 32, 50, 64, 128, 256)
 
 
@@ -45,16 +44,16 @@ def fit_panel(model: UDE, data: Dataset, **options: Any) -> Panel:
         )
     batches = [2**power for power in range(2, 11) if 2**power < len(data)]
     controls = {
-        "series": _slider("Series", [n for n in _ROUND_NUMBERS if n < len(data)], len(data)),
-        "batch_size": _slider(
+        "series": slider("Series", [n for n in ROUND_NUMBERS if n < len(data)], len(data)),
+        "batch_size": slider(
             "Minibatch", [None, *batches], first_batch and whole_number("batch_size", first_batch)
         ),
         "method": widgets.Dropdown(description="Method", options=methods, value=first_method),
-        "learning_rate": _slider("Learning rate", _LEARNING_RATES, first_rate),
+        "learning_rate": slider("Learning rate", _LEARNING_RATES, first_rate),
     }
     widths = [network.width for network in networks(model).values() if network.depth]
     if widths:
-        controls["width"] = _slider("Network width", _WIDTHS, max(widths))
+        controls["width"] = slider("Network width", _WIDTHS, max(widths))
 
     def enable_learning_rate(_: Any = None) -> None:
         controls["learning_rate"].disabled = controls["method"].value != "adam"
@@ -80,14 +79,6 @@ def fit_panel(model: UDE, data: Dataset, **options: Any) -> Panel:
         )
 
     return Panel(job, controls)
-
-
-def _slider(label: str, choices: Iterable[Any], value: Any) -> widgets.SelectionSlider:
-    ordered = sorted({*choices, value}, key=lambda choice: choice or 0)
-    options = [("auto" if choice is None else f"{choice:,.10g}", choice) for choice in ordered]
-    return widgets.SelectionSlider(
-        description=label, options=options, index=ordered.index(value), continuous_update=False
-    )
 
 
 def _with_width(model: UDE, width: int) -> UDE:

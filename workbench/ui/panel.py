@@ -15,6 +15,7 @@ from IPython.display import display
 from workbench.runtime.devices import with_current_settings
 from workbench.runtime.display import byte_size
 from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.memory import COMPILER_BYTES
 from workbench.runtime.progress import Job
 from workbench.ui import cells
 from workbench.ui.chart import chart
@@ -28,36 +29,51 @@ class Panel:
 
     In a notebook it shows itself, and running its cell again stops it. `await panel` gives the
     result of the latest run, or raises its error.
+
+    Args:
+        preview: Takes the values of the controls, and gives a line about the next run.
+        show: Takes a run's result, and gives HTML to stand under the chart.
+        trains: If false, the job has no loss to chart.
     """
 
     def __init__(
         self,
         job: Callable[..., Job[Any]],
         controls: Mapping[str, widgets.ValueWidget] | None = None,
+        *,
+        preview: Callable[..., str] | None = None,
+        show: Callable[[Any], str] | None = None,
+        trains: bool = True,
     ) -> None:
         self.controls = dict(controls or {})
+        self._preview, self._trains = preview, trains
         # A button's handler runs in another thread, outside this one's JAX contexts.
-        self._new_worker = with_current_settings(lambda values: Worker(lambda: job(**values)))
+        self._new_worker = with_current_settings(lambda values: Worker(lambda: job(**values), show))
+        self._previewed = with_current_settings(self._preview_line)
         self._lock = threading.RLock()
         self._run = _button("Run", "play", self.run, button_style="primary")
         self._pause = _button("Pause", "pause", self._toggle_pause)
         self._stop = _button("Stop", "stop", self.stop)
         self._status, self._chart, self._messages = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._next, self._outcome = widgets.HTML(), widgets.HTML()
         self._status.add_class("workbench-status")
         for control in self.controls.values():
             control.style.description_width = "8em"
             control.layout.width = "28em"
-            control.observe(lambda _: self._redraw(), "value")
+            control.observe(lambda _: self._controls_changed(), "value")
         self.widget = widgets.VBox(
             [
                 widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"}),
                 widgets.HBox([self._run, self._pause, self._stop]),
+                self._next,
                 self._status,
                 self._chart,
                 self._messages,
+                self._outcome,
             ],
             layout={"max_width": "780px"},
         )
+        self._next.value = self._previewed()
         self._start()
         self._shown_in = cells.current_execution()
         cells.when_rerun(self.stop)
@@ -118,6 +134,16 @@ class Panel:
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
 
+    def _controls_changed(self) -> None:
+        self._next.value = self._previewed()
+        self._redraw()
+
+    def _preview_line(self) -> str:
+        try:
+            return escape(self._preview(**self._values())) if self._preview else ""
+        except WorkbenchError as error:
+            return escape(str(error))
+
     def _toggle_pause(self) -> None:
         (self.resume if self._worker.pause_requested else self.pause)()
 
@@ -140,9 +166,11 @@ class Panel:
                 ("Resume", "play") if waiting and not done else ("Pause", "pause")
             )
             changed = " · <i>new settings wait for Run</i>" * (self._values() != self._settings)
-            self._status.value = f"{_status(worker)}{changed}<br>{_memory(worker.timeline)}"
-            self._chart.value = chart(worker.timeline, worker.seconds)
+            status = _status(worker, self._trains) + changed
+            self._status.value = f"{status}<br>{_memory(worker.timeline)}"
+            self._chart.value = chart(worker.timeline, worker.seconds, self._trains)
             self._messages.value = _messages(worker)
+            self._outcome.value = worker.shown
 
 
 def _button(label: str, icon: str, action: Callable[[], None], **style: str) -> widgets.Button:
@@ -165,10 +193,11 @@ def _state(worker: Worker) -> str:
     return "compiling" if worker.compiling else "running"
 
 
-def _status(worker: Worker) -> str:
+def _status(worker: Worker, trains: bool) -> str:
     parts = [f"<b>{escape(_state(worker).capitalize())}</b>", f"{worker.seconds:.1f} s"]
     if progress := worker.latest:
-        parts += [f"step {progress.step:,}", f"loss {progress.loss:.4g}", escape(progress.activity)]
+        loss = [f"loss {progress.loss:.4g}"] * trains
+        parts += [f"step {progress.step:,}", *loss, escape(progress.activity)]
     return " · ".join(parts)
 
 
@@ -176,8 +205,9 @@ def _memory(timeline: Timeline) -> str:
     held = [size for _, size in timeline.memory[:]] or [timeline.baseline]
     parts = [f"{byte_size(max(*held, timeline.baseline) - timeline.baseline)} added at the peak"]
     if timeline.estimate is not None and timeline.budget is not None:
+        compiler = f", and up to {byte_size(COMPILER_BYTES)} to compile" * bool(timeline.compiling)
         parts += [
-            f"estimate {byte_size(timeline.estimate)}",
+            f"estimate {byte_size(timeline.estimate)}{compiler}",
             f"budget {byte_size(timeline.budget)}",
         ]
     return f"Memory: {' · '.join(parts)} · kernel {byte_size(held[-1])}"

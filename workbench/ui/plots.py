@@ -1,9 +1,8 @@
-"""Figures of results."""
+"""Figures of solutions and fits."""
 
 from collections.abc import Callable
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -13,16 +12,9 @@ from workbench.runtime.errors import WorkbenchError, suggest
 from workbench.ude.model import UDE, networks
 from workbench.ude.predict import predict
 from workbench.ude.solution import Solution
+from workbench.ui.figures import new_figure, plain
 
 _SERIES_SHOWN, _SERIES_SAMPLED, _POINTS_SHOWN = 4, 200, 6000
-
-
-class _ShownOnce(Figure):
-    """A notebook shows a cell's value, and then each open figure, which would make it twice."""
-
-    def _repr_mimebundle_(self, **_: Any) -> None:
-        if "inline" in plt.get_backend():
-            plt.close(self)
 
 
 def plot_solution(
@@ -37,14 +29,14 @@ def plot_solution(
     ):
         raise WorkbenchError(f"series must be positions below {count:,}, got {series!r}.")
     quantities = solution.y | solution.observed
-    figure, axes = _figure(
+    figure, axes = new_figure(
         len(quantities), len(chosen), (max(2.6, 6 / len(chosen)), 1.9), sharex="col", sharey="row"
     )
     for column, index in zip(axes.T, chosen % count, strict=True):
         t = np.asarray(solution.t[index])
         failed = "" if solution.ok[index] else " (failed)"
         column[0].set_title(
-            _plain(f"series {index if data is None else data.ids[index]}{failed}"), fontsize=10
+            plain(f"series {index if data is None else data.ids[index]}{failed}"), fontsize=10
         )
         column[-1].set_xlabel("t")
         for ax, (name, values) in zip(column, quantities.items(), strict=True):
@@ -70,7 +62,7 @@ def plot_solution(
                     t[0], t[:warmup][-1], color="C1", alpha=0.2, linewidth=0, label="warm-up"
                 )
     for ax, name in zip(axes[:, 0], quantities, strict=True):
-        ax.set_ylabel(_plain(name))
+        ax.set_ylabel(plain(name))
     if data is not None:
         entries = {line.get_label(): line for ax in axes[:, 0] for line in [*ax.lines, *ax.patches]}
         figure.legend(entries.values(), entries, loc="outside upper right", ncols=3, frameon=False)
@@ -78,7 +70,7 @@ def plot_solution(
 
 
 def plot_history(history: pd.DataFrame) -> Figure:
-    figure, [[ax]] = _figure(1, 1, (6.5, 2.8))
+    figure, [[ax]] = new_figure(1, 1, (6.5, 2.8))
     ax.semilogy(history["seconds"], history["loss"], label="training")
     held_out = history.dropna(subset="held_out")
     if len(held_out):
@@ -105,11 +97,11 @@ def plot_term(model: UDE, term: str, data: Dataset, truth: Callable[..., Any] | 
     if np.shape(values.get("true", values["learned"])) != shape:
         raise WorkbenchError(f"truth must return shape {shape}, got {np.shape(values['true'])}.")
     values = {label: np.reshape(value, (shape[0], -1)) for label, value in values.items()}
-    names, outputs = [_plain(name) for name in network.inputs], network.outputs or 1
-    titles = [_plain(term) + (f"[{i}]" if network.outputs else "") for i in range(outputs)]
+    names, outputs = [plain(name) for name in network.inputs], network.outputs or 1
+    titles = [plain(term) + (f"[{i}]" if network.outputs else "") for i in range(outputs)]
 
     if len(inputs) == 2:
-        figure, axes = _figure(
+        figure, axes = new_figure(
             outputs, 1 if truth is None else 3, (3.6, 3), sharex=True, sharey=True
         )
         for output, row in enumerate(axes):
@@ -123,7 +115,7 @@ def plot_term(model: UDE, term: str, data: Dataset, truth: Callable[..., Any] | 
         for ax in axes[-1]:
             ax.set_xlabel(names[0])
         return figure
-    figure, axes = _figure(
+    figure, axes = new_figure(
         outputs, len(inputs), (max(3, 5 / len(inputs)), 3), sharex="col", sharey="row"
     )
     for (output, column), ax in np.ndenumerate(axes):
@@ -164,15 +156,3 @@ def _visited(model: UDE, data: Dataset, names: tuple[str, ...]) -> list[np.ndarr
     columns = np.broadcast_arrays(*(known[name].reshape(len(data.t), -1) for name in names))
     points = np.stack(columns, axis=-1).reshape(-1, len(names))
     return list(rng.permutation(points[np.isfinite(points).all(axis=1)])[:_POINTS_SHOWN].T)
-
-
-def _figure(
-    rows: int, columns: int, cell: tuple[float, float], **shared: Any
-) -> tuple[Figure, Any]:
-    size = cell[0] * columns, cell[1] * rows + 0.5
-    figure = plt.figure(figsize=size, layout="constrained", FigureClass=_ShownOnce)
-    return figure, figure.subplots(rows, columns, squeeze=False, **shared)
-
-
-def _plain(name: str) -> str:
-    return name.replace("$", r"\$")  # Or matplotlib reads it as mathematics.

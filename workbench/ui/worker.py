@@ -35,7 +35,8 @@ class Timeline:
 
 
 class Worker:
-    def __init__(self, make_job: Callable[[], Job[Any]]) -> None:
+    def __init__(self, make_job: Callable[[], Job[Any]], show: Callable[[Any], str] | None) -> None:
+        self._show, self.shown = show, ""
         self.future: Future[Any] = Future()
         self.future.set_running_or_notify_cancel()
         self.timeline = Timeline()
@@ -121,6 +122,7 @@ class Worker:
                 self.sample_memory()
                 self._halted_at = time.perf_counter()
                 atexit.unregister(self._wind_down)
+            self.shown = self._show(result) if self._show else ""
         except BaseException as error:  # Raised in a thread, it would show nowhere.
             self.future.set_exception(error)
         else:

@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 import optax
 
-from workbench.runtime.devices import thread_count, working_dtype
 from workbench.runtime.errors import WorkbenchError, positive_number, suggest
-from workbench.runtime.memory import Budget
 from workbench.runtime.optimisers import ADAM
 from workbench.ude.fitting.gauss_newton import GaussNewton
 from workbench.ude.fitting.gradient_methods import LimitedMemoryBfgs, OptaxDescent
@@ -59,28 +57,11 @@ def choose(
         )
     if method == "lbfgs":
         return Choice(method, LimitedMemoryBfgs(problem), batch_size, 10_000, notes)
-    shared, own = _unknown_counts(problem)
-    Budget.now().require(
-        # A few copies of the normal matrix, and each series' rows of it before and after a step.
-        8 * (8 + 3 * thread_count()) * (shared + own) ** 2
-        + 2
-        * working_dtype().itemsize
-        * min(batch_size or len(problem.data), len(problem.data))
-        * own
-        * (shared + own),
-        f"Gauss-Newton with {shared:,} parameters",
-        'Use method="lbfgs" or "adam", a batch_size, or a smaller network.',
-    )
     return Choice(method, GaussNewton(problem), batch_size, 2000, notes)
 
 
-def _unknown_counts(problem: Problem) -> tuple[int, int]:
-    unknowns = problem.unknowns
-    return len(unknowns.shared), len(unknowns.state_scale) + len(unknowns.per_series)
-
-
 def _by_size(problem: Problem) -> tuple[str, str]:
-    shared, own = _unknown_counts(problem)
+    shared, own = len(problem.unknowns.shared), problem.unknowns.own_count
     states, samples = len(problem.unknowns.state_scale), len(problem.data.t)
     reason = f"its size (parameters: {shared:,}, states: {states:,}, samples: {samples:,})"
     if shared <= _MOST_UNKNOWNS and states**2 * (shared + own) <= _MOST_SENSITIVITY_WORK:

@@ -12,7 +12,7 @@ from workbench.runtime.errors import DataError, suggest
 from workbench.ude.equations import size_of, slices
 from workbench.ude.fitting.kernels import System
 from workbench.ude.fitting.unknowns import Unknowns, is_real_array
-from workbench.ude.fitting.windows import Grid, Windows
+from workbench.ude.fitting.windows import LANES, Grid, Windows
 from workbench.ude.model import UDE
 from workbench.ude.tracing import check_time_precision, trace
 
@@ -47,6 +47,8 @@ class Problem:
         self.grid = Grid(data, self.target, 1 / self.spread)
         self.level = 0
         """How finely the grid is cut."""
+        self.most_lanes = LANES
+        """How many windows the memory budget allows in a tile."""
         self.without_effect: list[str] = []
         """Parameters in which the equations have no derivative at the start."""
         self.compiled: set[object] = set()

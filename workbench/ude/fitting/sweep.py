@@ -78,6 +78,10 @@ def sweep(
     return _Sweeper(problem, windows, point, derivatives, halved, aim).run()
 
 
+def linear_lanes(most: int, states: int, columns: int) -> int:
+    return int(np.clip(_MOST_SENSITIVITIES_PER_TILE // (states * columns), 1, most))
+
+
 class _Sweeper:
     def __init__(
         self,
@@ -95,7 +99,7 @@ class _Sweeper:
         unknowns, states = problem.unknowns, point.starts.shape[1]
         with_shared = derivatives != Derivatives.OWN
         self.system = problem.system(point.shared, differentiate_shared=with_shared)
-        self.own, self.lanes = states + len(unknowns.per_series), windows.lanes
+        self.own, self.lanes = unknowns.own_count, min(windows.lanes, problem.most_lanes)
 
         own_rows = None
         if derivatives in {Derivatives.OWN, Derivatives.ALL}:
@@ -103,9 +107,7 @@ class _Sweeper:
             scale = np.concatenate(
                 [unknowns.state_scale, unknowns.per_series.scale, shared_scale, [1]]
             )
-            self.lanes = int(
-                np.clip(_MOST_SENSITIVITIES_PER_TILE // (states * len(scale)), 1, self.lanes)
-            )
+            self.lanes = linear_lanes(self.lanes, states, len(scale))
             seed = np.tile(np.eye(states, len(scale), dtype=self.dtype), (self.lanes, 1, 1))
             self.column_scale, self.seed = scale.astype(self.dtype), jax.device_put(seed)
             own_rows = np.zeros((len(windows), self.own, len(scale)), self.dtype)

@@ -103,6 +103,11 @@ class Unknowns:
         """Where the penalty pulls the weights. A pull to zero traps a network in being linear."""
         self.adopt(model)
 
+    @property
+    def own_count(self) -> int:
+        """The unknowns that one window has beside the shared ones."""
+        return len(self.state_scale) + len(self.per_series)
+
     def adopt(self, model: UDE) -> None:
         """Go on from `model`, which differs from the present one in its numbers only."""
         self.leaves, self._structure = jax.tree.flatten(model)

@@ -15,7 +15,7 @@ from workbench.data.dataset import Dataset, offsets_of, row_ranges
 from workbench.data.interpolation import evaluate
 from workbench.runtime.devices import working_dtype
 
-BLOCK_ROWS = 128
+BLOCK_ROWS, LANES = 128, 32
 CHUNK_ROWS = 8
 """Compiled loops advance by this many rows at a time."""
 _RK4_NODES = np.array([0, 0.5, 1])
@@ -35,7 +35,7 @@ class Windows:
 
     @staticmethod
     def cut(data: Dataset, series: np.ndarray, length: int) -> "Windows":
-        whole = Windows(series, data.offsets[series], data.offsets[series + 1], length, 32)
+        whole = Windows(series, data.offsets[series], data.offsets[series + 1], length, LANES)
         windows = whole.recut(np.full(len(series), length))
         # Each width is compiled, so there are only two.
         return replace(windows, lanes=4) if len(data) <= 4 and len(windows) <= 16 else windows

@@ -1,0 +1,116 @@
+"""Check what users pass to a kernel."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
+from workbench.runtime.tracers import is_traced
+from workbench.sphere.harmonics import checked_indices
+from workbench.sphere.rules import RULES, Rule
+
+
+def harmonics(l: Any, m: Any) -> tuple[np.ndarray, np.ndarray]:
+    degrees, orders = np.broadcast_arrays(*map(np.atleast_1d, checked_indices(l, m)))
+    if degrees.ndim > 1 or not degrees.size:
+        raise WorkbenchError(
+            f"l and m must list one or more harmonics, but have the shape {degrees.shape}. For the "
+            "first D harmonics, use Kernel(*first(D))."
+        )
+    return degrees.copy(), orders.copy()
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise WorkbenchError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def conjugated(conjugate: Any, legs: int) -> tuple[bool, ...]:
+    listed = list(conjugate) if np.iterable(conjugate) else [conjugate]
+    whole = all(isinstance(leg, numbers.Integral) and not isinstance(leg, bool) for leg in listed)
+    if not whole or not set(listed) <= set(range(legs)) or len(set(listed)) < len(listed):
+        raise WorkbenchError(
+            f"conjugate must list legs from 0 to {legs - 1}, each at most once, got {conjugate!r}."
+        )
+    return tuple(leg in listed for leg in range(legs))
+
+
+def rule(name: Any) -> type[Rule]:
+    if not isinstance(name, str) or name not in RULES:
+        raise WorkbenchError(f"There is no rule {name!r}. {suggest(name, RULES)}")
+    return RULES[name]
+
+
+def nodes(counts: Any) -> tuple[int | None, int | None]:
+    in_theta, in_phi = (
+        counts if isinstance(counts, Sequence) and len(counts) == 2 else (counts, None)
+    )
+    return (
+        None if in_theta is None else whole_number("nodes", in_theta),
+        None if in_phi is None else whole_number("The count of nodes in phi", in_phi, 2),
+    )
+
+
+def tolerance(value: Any) -> float | None:
+    return value if value is None or value == math.inf else positive_number("tolerance", value)
+
+
+def vectors(given: Sequence[Any], shape: tuple[int, ...]) -> list[jax.Array | None]:
+    if len(given) != len(shape):
+        raise WorkbenchError(
+            f"contract needs one vector for each of the {len(shape)} legs, and got {len(given)}. "
+            "Pass None for a leg that stays open."
+        )
+    arrays = [
+        x if x is None else _array(f"The vector for leg {leg}", x) for leg, x in enumerate(given)
+    ]
+    for leg, array in enumerate(arrays):
+        if array is not None and array.shape != shape[:1]:
+            raise WorkbenchError(
+                f"The vector for leg {leg} has the shape {array.shape}, and needs one number for "
+                f"each of the {shape[0]:,} harmonics. For several vectors, use jax.vmap."
+            )
+    return arrays
+
+
+def indices(given: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Also gives whether any is out of range, which for traced ones is not yet known."""
+    legs, count = len(shape), shape[0]
+    traced = is_traced(given)
+    array = _array("indices", given, jnp if traced else np)
+    array = array if array.size else np.zeros((0, legs), int)
+    if array.dtype.kind not in "iu" or array.shape[-1:] != (legs,):
+        raise WorkbenchError(
+            f"indices must be integers of shape (..., {legs}), one for each leg, but are "
+            f"{array.dtype} of shape {array.shape}. Join one array for each leg with "
+            "np.stack(arrays, axis=-1)."
+        )
+    outside = (array >= count) | ((array < -count) if array.dtype.kind == "i" else False)
+    if not traced and outside.any():
+        raise WorkbenchError(f"{_positions_needed(count)}, got {array[outside][0]}.")
+    return array.astype(np.int32) % count, outside.any()
+
+
+def unless_outside(entries: jax.Array, outside: Any, count: int) -> jax.Array:
+    """The check hangs on the result, since XLA drops one on a value that it finds no use for."""
+    if not is_traced(outside):
+        return entries
+    return eqx.error_if(entries, outside, f"{_positions_needed(count)}.", on_error="raise")
+
+
+def _positions_needed(count: int) -> str:
+    return f"indices must be positions in the list of {count:,} harmonics, counted from 0"
+
+
+def _array(name: str, value: Any, library: Any = jnp) -> Any:
+    try:
+        return library.asarray(value)
+    except (TypeError, ValueError):
+        raise WorkbenchError(f"{name} must be an array of numbers, got {value!r}.") from None

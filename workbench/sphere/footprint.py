@@ -1,0 +1,57 @@
+"""What each way of summing over the nodes needs of memory."""
+
+import math
+from typing import NamedTuple
+
+from workbench.runtime.devices import working_dtype
+from workbench.runtime.reservation import Load
+from workbench.sphere.products import Product
+
+
+class Footprint(NamedTuple):
+    """Its methods count real numbers, which `bytes` then converts."""
+
+    product: Product
+    nodes: int
+    azimuths: int
+    parts: int
+    """Of each entry: 2 if it is complex."""
+
+    @property
+    def turns(self) -> int:
+        """The azimuths at which the harmonics are sampled."""
+        return self.azimuths if self.azimuths > 1 else self.product.winding + 1
+
+    def bytes(self, numbers: float, load: Load) -> float:
+        basis = self.product.basis
+        tables = self.nodes * (basis.polar_rows + 8 * len(basis.orders))
+        tables += 4 * len(basis.ms) * self.turns
+        copies = load.members * 2**load.derivatives
+        return working_dtype().itemsize * copies * (numbers + tables)
+
+    def dense(self, side: int, share: bool, rows_at_once: int = 1) -> float:
+        basis, legs = self.product.basis, len(self.product.conjugated)
+        halves = (legs + 1) // 2, legs // 2
+        rows, columns = polar = turns = [side**count for count in halves]
+        if share:
+            polar = [math.comb(basis.polar_rows + count - 1, count) for count in halves]
+            turns = [len(basis.ms) ** count for count in halves]
+        factors = self.nodes * (2 * polar[0] + polar[1]) + 2 * self.turns * sum(turns)
+        indices = 2 * legs * (rows + columns)
+        if self.product.separates(self.azimuths):
+            work: float = self.parts * math.prod(polar) + 3 * math.prod(turns)
+        else:
+            work = rows_at_once * self.row(columns, turns[1])
+        return self.parts * rows * columns + factors + indices + work
+
+    def row(self, columns: int, turns: int) -> float:
+        return 2 * self.nodes * (columns + turns) + 2 * self.turns * turns
+
+    def entries(self, count: int, at_once: int) -> float:
+        legs = len(self.product.conjugated)
+        return count * (2 * self.parts + legs) + at_once * legs * (self.nodes + 2 * self.turns)
+
+    def fields(self) -> float:
+        legs, basis = len(self.product.conjugated), self.product.basis
+        terms = self.parts * self.nodes * (len(basis.polar_row) + legs * len(basis.ms))
+        return terms + (1 if basis.real else 2) * (legs + 1) * self.nodes * self.turns

@@ -1,0 +1,114 @@
+"""What a fit needs of memory, and the widest tile that the budget allows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.data.dataset import Dataset
+from workbench.runtime.devices import thread_count, working_dtype
+from workbench.runtime.memory import Budget
+from workbench.ude.equations import size_of
+from workbench.ude.fitting.choice import Choice
+from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.sampling import WATCHED_SERIES, Sampler
+from workbench.ude.fitting.sweep import linear_lanes
+from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, LANES
+from workbench.ude.model import UDE
+
+_SHORTEST_WINDOW = 8
+# Vectors of the parameters' length: values, bounds and scales, and the method's own.
+_VECTORS = {"lbfgs": 20 + 2 * 2 * 50}
+_USUAL_VECTORS = 24
+
+
+class Footprint(NamedTuple):
+    problem: Problem
+    method: str
+    first_series: int
+    """The sample of the early stages, whose windows are short."""
+    last_series: int
+    window: int | None
+
+    def bytes(self, lanes: int) -> float:
+        shared = len(self.problem.unknowns.shared)
+        vectors = 8 * shared * _VECTORS.get(self.method, _USUAL_VECTORS)
+        matrices = 8 * (7 + thread_count()) * self._columns**2
+        sweeps = max(
+            self._sweeps(self.first_series, self.window or _SHORTEST_WINDOW),
+            self._sweeps(self.last_series, self.window),
+        )
+        return vectors + matrices + sweeps + thread_count() * self._tile(lanes)
+
+    @property
+    def _columns(self) -> int:
+        unknowns = self.problem.unknowns
+        return unknowns.own_count + 1 + len(unknowns.shared) * (self.method == "gauss-newton")
+
+    @property
+    def _path_width(self) -> int:
+        problem = self.problem
+        return problem.states.shape[1] + size_of(problem.trace.observed) + problem.target.shape[1]
+
+    def _sweeps(self, series: int, window: int | None) -> float:
+        """A step holds the paths and each window's rows of JᵀJ, from before it and after."""
+        lengths, own = self.problem.data.lengths, self.problem.unknowns.own_count
+        series = min(series, len(lengths))
+        rows = series * lengths.mean()
+        windows = series * (np.ceil(lengths / window).mean() if window else 1)
+        numbers = 2.5 * rows * self._path_width + 2 * windows * own * self._columns
+        return working_dtype().itemsize * numbers + 8 * (rows + windows * (3 * own**2 + 16))
+
+    def _tile(self, lanes: int) -> float:
+        problem, columns = self.problem, self._columns
+        states, measured = problem.states.shape[1], problem.target.shape[1]
+        # Each state has a reverse pass of its own through the equations.
+        linear = states * (8 * columns + problem.trace.intermediates)
+        linear += (2 * CHUNK_ROWS * measured + 4 * problem.unknowns.own_count) * columns
+        rows = BLOCK_ROWS * (3 * self._path_width + 8 * measured + 40)
+        each = rows + 8 * problem.trace.intermediates
+        numbers = linear_lanes(lanes, states, columns) * linear + lanes * each + 3 * columns**2
+        return working_dtype().itemsize * numbers
+
+
+def require_room_for_data(
+    budget: Budget, model: UDE, data: Dataset, validate: Dataset | None
+) -> None:
+    budget.require(
+        _beside_data(model, data, validate),
+        f"Laying out {len(data.t):,} samples for a fit",
+        "Fit a part of the data, such as data[:1000].",
+    )
+
+
+def lanes_that_fit(
+    budget: Budget,
+    problem: Problem,
+    choice: Choice,
+    sampler: Sampler,
+    window: int | None,
+    validate: Dataset | None,
+) -> int:
+    fixed = _beside_data(problem.trace.equations.model, problem.data, validate)
+    last = max(sampler.sizes[-1], sampler.batch_size if sampler.minibatches else 0)
+    if len(problem.unknowns.per_series):  # At the end, every series gets its own estimate.
+        fixed += Footprint(problem, "own", 0, len(problem.data), window).bytes(1)
+    planned = Footprint(problem, choice.name, sampler.sizes[0], last, window)
+    minibatches = planned._replace(first_series=WATCHED_SERIES, last_series=WATCHED_SERIES)
+    smaller = {
+        f"batch_size={WATCHED_SERIES}": minibatches,
+        'method="adam"': minibatches._replace(method="adam"),
+    }
+    fits = (name for name, other in smaller.items() if fixed + other.bytes(1) <= budget.size)
+    return budget.chunk(
+        lambda lanes: fixed + planned.bytes(lanes),
+        LANES,
+        f"Fitting {len(problem.unknowns.shared):,} parameters to {last:,} series by {choice.name}",
+        f"Use {next(fits, 'fewer series or a smaller model')}.",
+    )
+
+
+def _beside_data(model: UDE, data: Dataset, validate: Dataset | None) -> float:
+    """The targets, the states and the grid, at every sample."""
+    measured = sum(values[0].size for values in data.observed.values())
+    each = measured + size_of(model.states) + 4 * len(data.inputs) + 4
+    return 8 * each * (len(data.t) + (len(validate.t) if validate else 0))
