@@ -71,6 +71,7 @@ class Budget:
 
     def require(self, needed: float, what: str, fix: str = "") -> None:
         """Refuse a job that needs more than the budget. Otherwise, show a panel the estimate."""
+        needed = float(needed)
         needs = f"{what} needs about {byte_size(needed)}"
         free = f"{byte_size(self.free)} is free under {self.tightest}"
         if needed > self.size:

@@ -78,7 +78,7 @@ class Integrals(NamedTuple):
         is_modulus = 2 * sum(self.product.conjugated) == self._legs
         return total.real if is_modulus and jnp.isrealobj(self.nodes.weights) else total
 
-    def contract(self, vectors: Sequence[jax.Array | np.ndarray | None]) -> jax.Array:
+    def contract(self, vectors: Sequence[Any]) -> jax.Array:
         real = self._footprint.parts == 1 and not any(map(jnp.iscomplexobj, vectors))
         numbers = self._footprint._replace(parts=1 if real else 2).fields()
         weights = products.absorb(
