@@ -72,3 +72,16 @@ def reference(slope, starts, t):
 
 def seasonal(t, y, u, p):
     return {"x": p.k * jnp.cos(t)}
+
+
+ROBERTSON_RATES = {"k1": 0.04, "k2": 3e7, "k3": 1e4}
+ROBERTSON_AT_40 = [0.7158271, 9.185535e-6, 0.2841637]
+
+
+def robertson(t, y, u, p):
+    first, second, third = p.k1 * y.a, p.k2 * y.b**2, p.k3 * y.b * y.c
+    return {"a": third - first, "b": first - second - third, "c": second}
+
+
+def robertson_model(rates=ROBERTSON_RATES):
+    return wb.UDE(robertson, ["a", "b", "c"], rates, initial={"a": 1, "b": 0, "c": 0})

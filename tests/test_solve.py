@@ -128,20 +128,10 @@ def test_a_failure_is_marked_and_spares_the_others():
     solution = wb.solve(model, {"x": [0.1, 0.2, 2]}, [0, 0.4, 1])
     np.testing.assert_allclose(solution.y["x"][:, -1], [1 / 9, 1 / 4, np.nan], rtol=1e-5)
     assert solution.ok.tolist() == [True, True, False]
-    assert [failure[:2] for failure in solution.failures] == [(2, 0.4)]
+    ((series, time, reason),) = solution.failures
+    assert (series, time) == (2, pytest.approx(0.5, abs=1e-4))
+    assert "blew up" in reason
     assert "1 failed" in repr(solution)
-
-
-@pytest.mark.parametrize("atol", [None, {"a": 1e-10, "b": 1e-14, "c": 1e-10}])
-def test_an_implicit_solver_solves_a_stiff_system(atol, float64):
-    def robertson(t, y, u, p):
-        first, second, third = 0.04 * y.a, 3e7 * y.b**2, 1e4 * y.b * y.c
-        return {"a": third - first, "b": first - second - third, "c": second}
-
-    model = wb.UDE(robertson, ["a", "b", "c"], initial={"a": 1, "b": 0, "c": 0})
-    y = wb.solve(model, {}, [0, 40], solver=diffrax.Kvaerno5(), atol=atol).y
-    found = [y[name][0, -1] for name in "abc"]
-    np.testing.assert_allclose(found, [0.7158271, 9.185535e-6, 0.2841637], rtol=1e-6)
 
 
 def test_observe_initial_and_constants():
@@ -177,7 +167,14 @@ def test_a_changed_global_is_not_served_from_stale_compiled_code():
         ({"t": [0, 2, 1]}, "sorted"),
         ({"inputs": {"u": T}}, r"pair \(times, values\)"),
         ({"inputs": {"u": (T[:5], T[:5])}}, "does not cover"),
-        ({"solver": diffrax.Euler()}, "error estimate"),
+        ({"solver": diffrax.Tsit5}, "with its brackets"),
+        ({"solver": diffrax.ShARK()}, "needs a noise term"),
+        ({"solver": diffrax.SemiImplicitEuler()}, "positions and momenta"),
+        ({"adjoint": "backsolve"}, "Diffrax adjoint"),
+        ({"adjoint": diffrax.ImplicitAdjoint()}, "steady state"),
+        ({"chunk_size": 0}, "chunk_size"),
+        ({"t": [T, []]}, "no samples in series 1"),
+        ({"inputs": {"u": ([T, T[::2]], [T, T[:3]])}}, "5 times and 3 values in series 1"),
         ({"rtol": 0}, "rtol"),
     ],
 )

@@ -4,7 +4,7 @@ import contextvars
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +24,13 @@ def working_dtype() -> np.dtype:
 
 def working_epsilon() -> float:
     return float(np.finfo(working_dtype()).eps)
+
+
+def current_device() -> Any:
+    device = jax.default_device.value
+    if device is None or isinstance(device, str):
+        return jax.local_devices(backend=device)[0]
+    return device
 
 
 def with_current_settings(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

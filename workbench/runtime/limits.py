@@ -5,10 +5,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import psutil
 
-from workbench.runtime.devices import thread_count
+from workbench.runtime.devices import current_device, thread_count
 
 _PROCESS_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Each thread that XLA has yet to start maps a stack and a malloc arena, which hold next to nothing.
@@ -39,9 +38,7 @@ def rooms() -> Iterator[Room]:
 
 
 def _device() -> Iterator[Room]:
-    device = jax.default_device.value
-    if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+    device = current_device()
     stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
         yield stats["bytes_limit"] - stats["bytes_in_use"], f"the memory of {device.device_kind}"

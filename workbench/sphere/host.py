@@ -23,10 +23,6 @@ def known(condition: Any) -> bool | None:
         return None
 
 
-def being_compiled() -> bool:
-    return is_traced(eqxi.unvmap_any(np.False_))
-
-
 def frozen(tree: Any) -> Any:
     """Without derivatives, which leaves plain numbers unless JAX is compiling or batching."""
     return jax.lax.stop_gradient(tree) if is_traced(tree) else tree

@@ -12,9 +12,9 @@ import numpy as np
 from workbench.runtime.display import Summary
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget
-from workbench.runtime.tracers import is_traced
+from workbench.runtime.tracers import being_compiled, is_traced
 from workbench.sphere.grid import Errors, Grid
-from workbench.sphere.host import being_compiled, frozen, known, namespace
+from workbench.sphere.host import frozen, known, namespace
 from workbench.sphere.rules import Band, GaussKronrod, GaussLegendre, Rule, with_poles
 from workbench.sphere.verdict import Verdict, usable_tolerance
 from workbench.sphere.weight import Weight

@@ -76,13 +76,14 @@ def predict(model: UDE, data: Dataset, *, warmup: int | None = None) -> Solution
     states, observed = (
         {name: by_series(x) for name, x in part.items()} for part in (states, observed)
     )
-    reached = np.add.reduceat(finite, data.offsets[:-1], dtype=int)
+    first = data.offsets[:-1]
+    last = first + np.add.reduceat(finite, first, dtype=int).clip(min=1) - 1
     return Solution(
         by_series(data.t.copy()),
         states | observed | states,
         observed,
         ending,
-        reached,
+        data.t[last] - data.t[first],
         data,
         rmse,
         warmup,

@@ -20,15 +20,22 @@ class Ending(IntEnum):
     NOT_FINITE = 1
     OUT_OF_STEPS = 2
     UNRESOLVED = 3
+    BLOWN_UP = 4
+    STIFF = 5
 
 
 _REASONS = {
-    Ending.NOT_FINITE: "the solution stopped being finite. Look for a blow-up, or for a square "
-    "root, logarithm or division whose argument reaches zero.",
-    Ending.OUT_OF_STEPS: "the solver ran out of steps. If the solution does not blow up there, "
-    "raise max_steps, loosen rtol or, for a stiff problem, pass solver=diffrax.Kvaerno5().",
-    Ending.UNRESOLVED: "ever smaller steps gave different answers. The equations may be chaotic "
-    "or stiff: predict a shorter window, or use solve with an implicit solver.",
+    Ending.NOT_FINITE: "the solution stopped being finite. Look for NaN in its start, for a "
+    "blow-up, or for a square root, logarithm or division whose argument reaches zero. Guard "
+    "that, as in jnp.sqrt(jnp.maximum(y.x, 1e-12)).",
+    Ending.OUT_OF_STEPS: "the solver ran out of steps. Raise max_steps or loosen rtol, and "
+    "smooth any jump in the equations that the solution slides along.",
+    Ending.UNRESOLVED: "ever smaller steps gave different answers. The equations may be "
+    "chaotic: predict a shorter window.",
+    Ending.BLOWN_UP: "the solution blew up. End t before that, or check the start and the signs "
+    "in the equations. If the true solution is bounded, tighten rtol and atol.",
+    Ending.STIFF: "the solver ran out of steps, and the problem looks stiff. Pass an implicit "
+    "solver, such as solver=diffrax.Kvaerno5().",
 }
 
 
@@ -36,7 +43,7 @@ class Failure(NamedTuple):
     series: int
     """Its position in the batch."""
     time: float
-    """The last sample time that it reached."""
+    """How far it got. From `predict`, the last sample time that it reached."""
     reason: str
 
 
@@ -51,7 +58,7 @@ class Solution(eqx.Module):
     """The states, and each observed quantity that has a name of its own."""
     observed: dict[str, Any]
     _ending: Any
-    _reached: Any
+    _lasted: Any
     _data: Dataset | None = None
     _rmse: dict[str, float] | None = None
     _warmup: int | None = None
@@ -65,10 +72,13 @@ class Solution(eqx.Module):
     def failures(self) -> list[Failure]:
         if is_traced(self._ending):
             raise WorkbenchError("Under jit or vmap, use .ok, or return the solution first.")
-        ending, reached = np.ravel(self._ending), np.ravel(self._reached)
-        times = self.t if isinstance(self.t, list) else np.reshape(self.t, (len(ending), -1))
+        ending, lasted = np.ravel(self._ending), np.ravel(self._lasted)
+        if isinstance(self.t, list):
+            starts = np.stack([np.asarray(times)[..., 0] for times in self.t], axis=-1).ravel()
+        else:
+            starts = np.asarray(self.t)[..., 0].ravel()
         return [
-            Failure(int(i), float(times[i][max(reached[i] - 1, 0)]), _REASONS[Ending(ending[i])])
+            Failure(int(i), float(starts[i]) + float(lasted[i]), _REASONS[Ending(ending[i])])
             for i in np.flatnonzero(ending)
         ]
 

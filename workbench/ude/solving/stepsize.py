@@ -1,15 +1,18 @@
 """Step-size control that needs no knowledge of the units, and keeps gradients right at rest."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import diffrax
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 # A state that has decayed below this share of its peak is no longer followed in relative terms.
 _NEGLIGIBLE = 1e-3
 _UNIT_TOLERANCE = diffrax.PIDController(rtol=0.0, atol=1.0)
+_STEP_VANISHED = diffrax.RESULTS.dt_min_reached
 
 
 class Controller(diffrax.AbstractAdaptiveStepSizeController):
@@ -32,46 +35,55 @@ class Controller(diffrax.AbstractAdaptiveStepSizeController):
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, *rest: Any) -> Any:
         dt0 = jnp.minimum(dt0, self.longest_at_rest)
         end, inner = _UNIT_TOLERANCE.init(terms, t0, t1, y0, dt0, *rest)
-        return end, (inner, jax.lax.stop_gradient(jnp.abs(y0)))
+        return end, (inner, jnp.abs(_flat(y0)))
 
     def adapt_step_size(
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, state: Any
     ) -> Any:
         inner, peak = state
-        before, after, error, step, now = jax.lax.stop_gradient((y0, y1, error, t1 - t0, t1))
+        before, after, error = map(_flat, (y0, y1, error))
+        step, now = jax.lax.stop_gradient((t1 - t0, t1))
         at_rest = jnp.any((after == before) & (error == 0))
         after = jnp.where(jnp.isfinite(after), after, before)
         size = jnp.maximum(jnp.abs(before), jnp.abs(after))
         absolute = self.atol
         if not self.atol_given:
-            precision = jnp.finfo(y0.dtype)
+            precision = jnp.finfo(before.dtype)
             # A state that leaves zero has no size yet. No step can beat the clock's own tick.
-            tick = precision.eps * (now + _NEGLIGIBLE * self.span)
+            tick = precision.eps * (jnp.abs(now) + _NEGLIGIBLE * self.span)
             blur = jnp.abs(after - before) * (tick / step) + self.slope_noise * step
             absolute = self.rtol * _NEGLIGIBLE * peak + blur + precision.tiny
         keep, start, end, jump, inner, result = _UNIT_TOLERANCE.adapt_step_size(
             t0, t1, before, after, args, error / (self.rtol * size + absolute), order, inner
         )
         end = jnp.where(at_rest, jnp.minimum(end, start + self.longest_at_rest), end)
+        # Give up once the clock can show no shorter step, so that the chunk need not wait.
+        end = jnp.where(keep, end, jnp.minimum(end, jnp.nextafter(now, -jnp.inf)))
+        result = diffrax.RESULTS.where(~keep & (end <= start), _STEP_VANISHED, result)
         peak = jnp.where(keep, jnp.maximum(peak, size), peak)
         return keep, start, end, jump, (inner, peak), result
+
+    def for_any_state(self) -> "Controller":
+        """For an adjoint equation, whose state has other parts and other units."""
+        zero = jnp.zeros(())
+        return replace(self, atol=self.atol.min(), atol_given=False, slope_noise=zero)
 
 
 def controller_for(
     slope: Callable[[jax.Array], jax.Array],
     y0: jax.Array,
     span: jax.Array,
-    solver: diffrax.AbstractSolver,
+    implicit: bool,
     rtol: jax.Array,
     atol: jax.Array | None,
 ) -> Controller:
     """`slope` is the derivative at the first time, as a function of the states."""
-    size, mixed_signs = jnp.abs(y0), jnp.cos(2.0 * jnp.arange(y0.size))
-    here, pull = jax.vjp(slope, y0)
-    nudged = slope(y0 * (1 + 2 * jnp.finfo(y0.dtype).eps * mixed_signs))
+    size = jnp.abs(y0)
+    here, rate = slope_and_rate(slope, y0)
+    nudged = slope(y0 * (1 + 2 * jnp.finfo(y0.dtype).eps * _mixed_signs(y0)))
     typical = jnp.where(size > 0, size, jnp.where(size.max() > 0, size.max(), 1))
-    longest = 4 * rtol**0.2 / _quickest_rate(lambda vector: pull(vector)[0], mixed_signs)
-    if isinstance(solver, diffrax.AbstractImplicitSolver):  # It is stable at any step.
+    longest = 4 * rtol**0.2 / rate
+    if implicit:  # It is stable at any step.
         longest = jnp.maximum(longest, span / 1000)
     numbers = {
         "rtol": rtol,
@@ -80,18 +92,25 @@ def controller_for(
         "span": span,
         "longest_at_rest": jnp.where(longest > 0, longest, jnp.inf),
     }
-    return Controller(
-        norm=_UNIT_TOLERANCE.norm, atol_given=atol is not None, **jax.lax.stop_gradient(numbers)
-    )
+    return Controller(norm=_UNIT_TOLERANCE.norm, atol_given=atol is not None, **numbers)
 
 
-def _quickest_rate(jacobian: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
-    """The largest eigenvalue's size, by power iteration."""
+def slope_and_rate(slope: Callable[[jax.Array], jax.Array], y: jax.Array) -> tuple[Any, Any]:
+    """The derivative at `y`, and the size of its Jacobian's largest eigenvalue."""
+    here, pull = jax.vjp(slope, y)
 
     def iterate(vector: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        image = jax.lax.stop_gradient(jacobian(vector))
+        (image,) = pull(vector)
         growth = jnp.abs(image).max()
         return image / growth, jnp.log(growth)
 
     # An oscillator swaps two states at each turn, and an even count of turns cancels their units.
-    return jnp.exp(jax.lax.scan(iterate, vector, length=6)[1][2:].mean())
+    return here, jnp.exp(jax.lax.scan(iterate, _mixed_signs(y), length=6)[1][2:].mean())
+
+
+def _mixed_signs(y: jax.Array) -> jax.Array:
+    return jnp.cos(2.0 * jnp.arange(y.size))
+
+
+def _flat(tree: Any) -> jax.Array:
+    return jax.lax.stop_gradient(ravel_pytree(tree)[0])

@@ -1,13 +1,16 @@
 """Check the arguments of `solve`, and line them up as a batch."""
 
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from workbench.data.arrays import named
-from workbench.data.interpolation import checked_kinds, guess_kind
-from workbench.runtime.errors import DataError, listing, suggest
+from workbench.data.dataset import offsets_of
+from workbench.data.interpolation import checked_kinds, guess_kind, pieces
+from workbench.runtime.errors import DataError, WorkbenchError, listing, suggest
 from workbench.runtime.tracers import is_traced
 from workbench.ude.model import UDE, Shape
 from workbench.ude.param import real_array
@@ -16,6 +19,7 @@ from workbench.ude.param import real_array
 class Signal(eqx.Module):
     knots: Any
     values: Any
+    """One at each knot. If the series differ in length, each knot's cubic piece instead."""
     kind: str = eqx.field(static=True)
 
 
@@ -29,10 +33,17 @@ class Member(eqx.Module):
     constants: list[Any]
 
 
+class Samples(NamedTuple):
+    array: Any
+    """`(series or 1, sample)`. A short series repeats its last entry."""
+    lengths: np.ndarray | None
+    """None if all are alike."""
+
+
 def gather_members(
     model: UDE, y0: Any, t: Any, inputs: Any, constants: Any, interpolation: Any
-) -> tuple[Member, Any, list[str]]:
-    """The batch, its times as `(series or 1, sample)`, and the names of inputs and constants."""
+) -> tuple[Member, Samples, list[str]]:
+    """The batch, its times, and the names of its inputs and constants."""
     y0, inputs = named("y0", y0), named("inputs", inputs)
     constants = named("constants", constants)
     for name in y0.keys() - model.states.keys():
@@ -43,7 +54,7 @@ def gather_members(
         raise DataError(f"{listing(twice)} is both an input and a constant. Give it one role.")
 
     batch = _Batch()
-    times = batch.samples(t, "t")
+    times, lengths = batch.samples(t, "t")
     if not is_traced(times):
         steps = np.diff(times)
         if not ((steps >= 0).all(axis=1) | (steps <= 0).all(axis=1)).all():
@@ -59,7 +70,7 @@ def gather_members(
         [_signal(batch, name, pair, kinds.get(name), times) for name, pair in inputs.items()],
         [batch.values(value, (), f"constant {name!r}") for name, value in constants.items()],
     )
-    return members, times, [*inputs, *constants]
+    return members, Samples(times, lengths), [*inputs, *constants]
 
 
 class _Batch:
@@ -79,13 +90,16 @@ class _Batch:
             )
         return self._counted(array, what)
 
-    def samples(self, value: Any, what: str) -> Any:
-        array = real_array(value, what)
+    def samples(self, value: Any, what: str) -> Samples:
+        array, lengths = _padded(value, what)
         if array.ndim not in {1, 2} or not array.size:
-            raise DataError(f"{what} must be (sample,) or (series, sample), got {array.shape}.")
+            raise DataError(
+                f"{what} must be (sample,), (series, sample) or a list with an array for each "
+                f"series, got the shape {array.shape}."
+            )
         if not is_traced(array) and not np.isfinite(array).all():
             raise DataError(f"{what} holds NaN or infinity. Leave those samples out.")
-        return self._counted(array.reshape(-1, array.shape[-1]), what)
+        return Samples(self._counted(array.reshape(-1, array.shape[-1]), what), lengths)
 
     def _counted(self, array: Any, what: str) -> Any:
         if not len(array):
@@ -103,18 +117,27 @@ class _Batch:
 def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any) -> Signal:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise DataError(f"Input {name!r} must be a pair (times, values).")
-    knots = batch.samples(pair[0], f"The times of input {name!r}")
-    values = batch.samples(pair[1], f"The values of input {name!r}")
-    if knots.shape[1] != values.shape[1]:
-        raise DataError(f"Input {name!r} has {knots.shape[1]} times and {values.shape[1]} values.")
+    knots, lengths = batch.samples(pair[0], f"The times of input {name!r}")
+    values, counts = batch.samples(pair[1], f"The values of input {name!r}")
+    sizes = np.broadcast_arrays(
+        [knots.shape[1]] if lengths is None else lengths,
+        [values.shape[1]] if counts is None else counts,
+    )
+    for series in np.flatnonzero(sizes[0] != sizes[1])[:1]:
+        raise DataError(
+            f"Input {name!r} has {sizes[0][series]} times and {sizes[1][series]} values"
+            f"{f' in series {series}' * (len(sizes[0]) > 1)}."
+        )
+    given = np.arange(knots.shape[1]) < sizes[0][:, None]
     if kind is None:
         if is_traced(values):
             raise DataError(
                 f"Input {name!r} is traced, so its interpolation cannot be guessed. "
                 f'Pass interpolation={{{name!r}: "hold"}}, "linear" or "cubic".'
             )
-        kind = guess_kind(values.ravel(), np.indices(values.shape)[0].ravel())
-    if not is_traced(knots) and (np.diff(knots) <= 0).any():
+        series = np.arange(len(values)).repeat(values.shape[1])
+        kind = guess_kind(np.where(given, values, np.nan).ravel(), series)
+    if not is_traced(knots) and ((np.diff(knots) <= 0) & given[:, 1:]).any():
         raise DataError(f"The times of input {name!r} must increase.")
     if not is_traced((knots, t)):
         slack = 1e-6 * np.ptp(t, axis=1)  # Two ways to compute one time differ by rounding.
@@ -125,4 +148,44 @@ def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any) -> Si
                 f"not cover t from {t.min():.12g} to {t.max():.12g} in every series. Extend it; "
                 'only an input with the interpolation "hold" may end early.'
             )
+    if kind == "hold" and is_traced(knots):
+        knots = _jump_times(knots)
+    if lengths is not None:
+        values = _ragged_pieces(knots, values, lengths, kind)
     return Signal(knots - t[:, :1], values, kind)
+
+
+def _padded(value: Any, what: str) -> Samples:
+    rows = isinstance(value, list | tuple) and all(map(np.ndim, value))
+    if not rows or len(set(map(len, value))) < 2:
+        return Samples(real_array(value, what), None)
+    parts, lengths = [real_array(row, what) for row in value], np.array(list(map(len, value)))
+    if not lengths.all():
+        raise DataError(f"{what} has no samples in series {lengths.argmin()}.")
+    within = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+    flat = (jnp if is_traced(parts) else np).concatenate(parts)
+    return Samples(flat[offsets_of(lengths)[:-1, None] + within], lengths)
+
+
+def _ragged_pieces(knots: Any, values: Any, lengths: np.ndarray, kind: str) -> Any:
+    """Padding would bend a spline, so series of each length are interpolated apart."""
+    xp: Any = jnp if is_traced((knots, values)) else np
+    groups = []
+    for length in np.unique(lengths):
+        rows, within = lengths == length, np.minimum(np.arange(knots.shape[1]), length - 1)
+        found = pieces(knots[rows, :length], xp.asarray(values[rows, :length]), kind)
+        groups.append(found[:, within])
+    return xp.concatenate(groups)[np.argsort(np.argsort(lengths, kind="stable"))]
+
+
+@jax.custom_jvp
+def _jump_times(knots: Any) -> Any:
+    return knots
+
+
+@_jump_times.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise WorkbenchError(
+        "The times of a held input cannot be differentiated: the solver would see no effect. "
+        'Use the interpolation "linear", with a short ramp for each jump.'
+    )
