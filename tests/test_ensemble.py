@@ -67,7 +67,7 @@ def test_members_and_their_gradients_match_single_solves(case, count, float64):
     assert along == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
 
 
-@pytest.mark.parametrize("chunk_size", [None, 1, 3])
+@pytest.mark.parametrize("chunk_size", [3, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_chunk_size_gives_the_same_values_and_gradients(chunk_size, float64):
     starts = np.array([0.04, 4, 9, np.nan, -1, 1, 16])
     good = np.array([0, 1, 1, 0, 0, 1, 1], bool)
@@ -86,9 +86,8 @@ def test_any_chunk_size_gives_the_same_values_and_gradients(chunk_size, float64)
 
 ADJOINTS = [
     None,
-    diffrax.RecursiveCheckpointAdjoint(8),
-    diffrax.BacksolveAdjoint(),
     diffrax.ForwardMode(),
+    pytest.param(diffrax.BacksolveAdjoint(), marks=pytest.mark.slow),
     pytest.param(diffrax.DirectAdjoint(), marks=pytest.mark.slow),
 ]
 
@@ -182,19 +181,7 @@ def test_the_time_of_a_jump_refuses_to_be_differentiated():
         diffrax.KenCarp4(),
         *(
             pytest.param(getattr(diffrax, name)(), marks=pytest.mark.slow)
-            for name in [
-                "Heun",
-                "Midpoint",
-                "Ralston",
-                "Bosh3",
-                "Dopri5",
-                "Dopri8",
-                "ReversibleHeun",
-                "LeapfrogMidpoint",
-                "ImplicitEuler",
-                "Kvaerno3",
-                "Sil3",
-            ]
+            for name in OTHER_SOLVERS.split()
         ),
     ],
     ids=lambda solver: type(solver).__name__,

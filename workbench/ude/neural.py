@@ -2,7 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -16,8 +18,22 @@ from workbench.ude.param import finite_array
 
 Module = TypeVar("Module", bound=eqx.Module)
 
-# A layer this narrow is quicker as elementwise arithmetic, which XLA fuses, than as a product.
 _NARROW = 8
+_elementwise = ContextVar("elementwise", default=False)
+
+
+@contextmanager
+def narrow_layers_elementwise() -> Iterator[None]:
+    """Trace narrow layers as arithmetic that XLA fuses, in place of matrix products.
+
+    That is quicker on a few points, or for each point's own derivative. A gradient that is summed
+    over many points takes five times longer.
+    """
+    token = _elementwise.set(True)
+    try:
+        yield
+    finally:
+        _elementwise.reset(token)
 
 
 def with_fields(module: Module, **fields: Any) -> Module:
@@ -170,6 +186,6 @@ def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[
 
 
 def _product(x: jax.Array, weight: Any) -> jax.Array:
-    if min(weight.shape) <= _NARROW:
+    if _elementwise.get() and min(weight.shape) <= _NARROW:
         return (x[..., None] * weight).sum(-2)
     return jnp.matmul(x, weight, precision="highest")

@@ -117,9 +117,9 @@ def _estimate_starts(problem: Problem, windows: Windows, warmup: int | None) -> 
         shortest = scales.shortest_window(problem, pace, windows.rows)
         some = windows[np.unique(np.linspace(0, len(windows) - 1, 128).astype(int))]
         step_size.refine(problem, some.shortened(shortest), Derivatives.OWN)
-        level = None
-        while level != problem.level:
-            level = problem.level
+        steps = None
+        while steps != (problem.level, problem.implicit):
+            steps = problem.level, problem.implicit
             estimate_thoroughly(problem, windows, shortest, _ITERATIONS)
             step_size.refine(problem, some, Derivatives.OWN)
 
@@ -132,6 +132,7 @@ def _simulate(problem: Problem, series: Windows) -> tuple[np.ndarray, np.ndarray
         return np.hstack([path.states, path.observed])
 
     ending, whole = np.zeros(len(series), int), np.empty(0)
+    may_switch = not problem.implicit
     while len(series):
         coarse, fine = paths(series, halved=False), paths(series, halved=True)
         whole = whole if whole.size else np.empty_like(fine)
@@ -150,6 +151,9 @@ def _simulate(problem: Problem, series: Windows) -> tuple[np.ndarray, np.ndarray
         if problem.level == step_size.FINEST_LEVEL:
             break
         series, problem.level = series[~done], problem.level + 1
+        if may_switch and problem.level > step_size.STIFF_LEVEL and not finite.all():
+            may_switch = False
+            step_size.try_implicit(problem, series[np.arange(min(len(series), series.lanes))])
     return whole, ending
 
 

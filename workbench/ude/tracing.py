@@ -29,6 +29,8 @@ class Trace(NamedTuple):
     """Parameters that reach no derivative, observed quantity or initial state."""
     intermediates: int
     """How many numbers one evaluation works out for each series, such as a network's layers."""
+    parameters: int
+    """How many numbers it reads from the model, or closes over."""
     traced: bool
     """Whether the model holds, or its functions close over, values that JAX is tracing."""
 
@@ -53,6 +55,7 @@ def trace(model: UDE, signals: Sequence[str]) -> Trace:
         {name: value.shape for name, value in observed.items()},
         [name for name in model.params if not any(jax.tree.leaves(read.params[name]))],
         _intermediates(program.jaxpr, set(program.jaxpr.invars[:3])),
+        sum(np.size(leaf) for leaf in jax.tree.leaves((arrays, program.consts))),
         is_traced((arrays, program.consts)),
     )
 

@@ -41,7 +41,7 @@ class HeldOut:
     def check(self, step: int, training: Score) -> Score:
         """Score the present model, and remember it if it is the best so far."""
         problem, windows = self._problem, self._windows
-        problem.most_lanes = self._training.most_lanes
+        problem.most_lanes, problem.implicit = self._training.most_lanes, self._training.implicit
         problem.level = problem.grid.level_like(self._training.grid, self._training.level)
         # What an early, poor model made of these series could trap a later one.
         point = self._guess._replace(shared=problem.unknowns.values)

@@ -1,4 +1,4 @@
-"""The compiled loops: classical Runge-Kutta over one block, with or without derivatives.
+"""The compiled loops: the steps of one block, with or without derivatives.
 
 Derivatives have one column for each unknown, in the order
 `[a window's initial state | per-series parameters | shared parameters | the residual itself]`.
@@ -15,7 +15,9 @@ import jax.numpy as jnp
 
 from workbench.runtime.compilation import quick_jit
 from workbench.ude.equations import Equations, join, slices
+from workbench.ude.fitting.steppers import lobatto, runge_kutta
 from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, Block
+from workbench.ude.neural import narrow_layers_elementwise
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 # Up to this many states, a product over them is quicker written out than as a matrix product.
@@ -29,6 +31,7 @@ class System(eqx.Module):
     shared: tuple[int, ...] = eqx.field(static=True)
     per_series: tuple[int, ...] = eqx.field(static=True)
     measured: tuple[str, ...] = eqx.field(static=True)
+    implicit: bool = eqx.field(static=True)
 
     def shared_leaves(self) -> list[jax.Array]:
         leaves = jax.tree.leaves(self.equations)
@@ -71,17 +74,15 @@ def _start(equations: Equations, y: jax.Array, lane: Lanes, _: None) -> jax.Arra
     return jnp.where(lane.opens_series, equations.start(lane.start_time, y, u), y)
 
 
-def _step(equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> jax.Array:
-    def slope(node: int, y: jax.Array) -> jax.Array:
+def _step(system: System, equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> jax.Array:
+    def slope(equations: Equations, node: Any, y: jax.Array) -> jax.Array:
         u = jnp.concatenate([row.inputs[node], lane.constants])
         return equations.slope(row.time[node], _with_finite_gradient(y), u)
 
-    h = row.step
-    k1 = slope(0, y)
-    k2 = slope(1, y + h / 2 * k1)
-    k3 = slope(1, y + h / 2 * k2)
-    k4 = slope(2, y + h * k3)
-    return y + h / 6 * (k1 + 2 * (k2 + k3) + k4)
+    if not system.implicit:
+        return runge_kutta(partial(slope, equations), y, row.step)
+    still = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, equations)
+    return lobatto(partial(slope, equations), partial(slope, still), y, row.step)
 
 
 def _observe(equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> dict[str, jax.Array]:
@@ -140,13 +141,16 @@ def _run_chunks(
 
 
 @quick_jit
+@narrow_layers_elementwise()
 def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) -> tuple[Any, Path]:
     """The states after the block, and the path through it."""
     shared = system.shared_leaves()
     compare = _on_lanes(system, partial(_compare, system), shared)
 
     def advance(y: jax.Array, row: Block) -> tuple[jax.Array, Path]:
-        return _on_lanes(system, _step, shared)(y, lanes, row), compare(y, lanes, row)
+        return _on_lanes(system, partial(_step, system), shared)(y, lanes, row), compare(
+            y, lanes, row
+        )
 
     y = _on_lanes(system, _start, shared)(y, lanes, None)
     like = jax.eval_shape(compare, y, lanes, _rows(block, 0))
@@ -165,7 +169,9 @@ def pull_back(
 
     def row_map(y: jax.Array, shared: list[jax.Array], row: Block) -> tuple[jax.Array, jax.Array]:
         path = _on_lanes(system, partial(_compare, system), shared)(y, lanes, row)
-        return _on_lanes(system, _step, shared)(y, lanes, row), jnp.sum(path.residual**2)
+        return _on_lanes(system, partial(_step, system), shared)(y, lanes, row), jnp.sum(
+            path.residual**2
+        )
 
     def retreat(done: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         index = chunks * CHUNK_ROWS - 1 - done
@@ -184,6 +190,7 @@ def pull_back(
 
 
 @quick_jit
+@narrow_layers_elementwise()
 def linearise(
     system: System,
     column_scale: Any,
@@ -234,7 +241,7 @@ def linearise(
         weight = row.weight[..., None]
         jacobian = jnp.where(weight > 0, measured_sensitivity(*carry, row), 0) * weight
         jacobian = jnp.where(jnp.arange(columns) == columns - 1, path.residual[..., None], jacobian)
-        return chained(_step)(*carry, lanes, row), (path, jacobian * column_scale)
+        return chained(partial(_step, system))(*carry, lanes, row), (path, jacobian * column_scale)
 
     def advance(carry: tuple[Any, ...], chunk: Block) -> Any:
         state, gram, own_rows = carry

@@ -47,6 +47,8 @@ class Problem:
         self.grid = Grid(data, self.target, 1 / self.spread)
         self.level = 0
         """How finely the grid is cut."""
+        self.implicit = False
+        """Whether the equations are too stiff for explicit steps."""
         self.most_lanes = LANES
         """How many windows the memory budget allows in a tile."""
         self.without_effect: list[str] = []
@@ -108,6 +110,7 @@ class Problem:
             tuple(slot.leaf for slot in unknowns.shared.slots if differentiate_shared),
             tuple(slot.leaf for slot in unknowns.per_series.slots),
             tuple(self.measured),
+            self.implicit,
         )
 
     def _spreads(self) -> np.ndarray:

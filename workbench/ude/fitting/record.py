@@ -56,6 +56,7 @@ class Record:
         descent = self._schedule.descent
         descent.keep_best()
         score, held_out = self._chosen(status, descent.score)
+        self._notes += ["The equations are stiff, so steps were implicit."] * self._problem.implicit
         self.warn(self._schedule.notes)
         if status == Status.STALLED:
             self.warn([_STALLED])

@@ -168,18 +168,18 @@ class Schedule:
             status = yield from self.descent.run(windows, tolerance, None)
             # The fitted equations may be quicker than those that the step was chosen for, and a
             # rare series that is too quick for it is among those that fit worst.
-            losses, level = self.descent.series_loss, problem.level
+            losses, steps = self.descent.series_loss, (problem.level, problem.implicit)
             worst = np.argsort(-losses)[: min(FEW_SERIES, np.count_nonzero(~np.isnan(losses)))]
             typical = self._sampler.first(WATCHED_SERIES, self.window).series
             checked = Windows.cut(problem.data, np.union1d(typical, worst), self.window)
             if not refine(problem, checked, self._method.derivatives):
                 self.notes.append(
                     f"With {2**FINEST_LEVEL:,} integration steps per sample, halving them still "
-                    "changed the solution. The equations may be stiff, or chaotic, which a shorter "
-                    "window would mend."
+                    "changed the solution. The equations may be chaotic, which a shorter window "
+                    "would mend."
                 )
                 return Status.STALLED
-            if problem.level == level:
+            if (problem.level, problem.implicit) == steps:
                 return status
 
     def _sample(self, size: int) -> Windows:

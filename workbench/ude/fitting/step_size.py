@@ -1,5 +1,7 @@
 """Choose the integration step by halving it, with code that is already compiled."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from workbench.ude.fitting.problem import Problem
@@ -9,6 +11,8 @@ from workbench.ude.fitting.windows import Windows
 FINEST_LEVEL = 10
 # A jump in the equations makes the error fall slowly. Past this level, a small one will do.
 _PATIENT_LEVEL = 5
+# An implicit step costs about as much as this many halvings of an explicit one.
+STIFF_LEVEL = 5
 _SMALL_ERROR = 1e-3
 _SHARE_OF_RESIDUAL = 3e-3
 _ROUNDING_ERRORS = 10
@@ -24,30 +28,66 @@ def good_enough(error: np.ndarray | float, tolerance: float, level: int) -> np.n
 def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool:
     """Raise the problem's level until the step hardly matters. False if no level is enough.
 
-    `derivatives` is `OWN` or `ALL`, whichever is compiled.
+    It turns to implicit steps if they do better. `derivatives` is `OWN` or `ALL`, whichever is
+    compiled.
     """
-    point = problem.point(windows)
+    may_switch = not problem.implicit
     while True:
-        coarse = sweep(problem, windows, point, derivatives)
-        fine = sweep(problem, windows, point, derivatives, halved=True)
-        solved = coarse.solved & fine.solved
-        rows = solved.repeat(windows.lengths)
-        change = coarse.path.residual[rows].astype(np.float64) - fine.path.residual[rows]
-        # A window far from its data is judged by its own size.
-        size = np.maximum(fine.window_loss, 1).repeat(windows.lengths)[rows]
-        error = np.sqrt(((change**2).sum(axis=1) / size).sum() / fine.measured)
-        share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
-        tolerance = max(share * min(np.sqrt(fine.loss), 1), _ROUNDING_ERRORS * problem.resolution)
-        # A fit can hide an unstable step by starting that window at rest, but not in derivatives.
-        unstable = (coarse.amplification > 10 * fine.amplification + 1)[solved].any()
-        accurate = good_enough(error, tolerance, problem.level) and not unstable
-        if accurate and (
-            solved.all() or not _finer_steps_help(problem, windows[~solved], derivatives)
-        ):
-            return True
-        if problem.level == FINEST_LEVEL:
-            return False
+        check = _halving(problem, windows, derivatives)
+        sound = check.stable and check.solved.all()
+        settled = check.accurate and (
+            sound or not _finer_steps_help(problem, windows[~check.solved], derivatives)
+        )
+        if may_switch and not sound and (settled or problem.level >= STIFF_LEVEL):
+            may_switch = False
+            if _turn_implicit(problem, windows, derivatives, check):
+                continue
+        if settled or problem.level == FINEST_LEVEL:
+            return settled
         problem.level += 1
+
+
+def try_implicit(problem: Problem, windows: Windows) -> None:
+    _turn_implicit(problem, windows, Derivatives.OWN, _halving(problem, windows, Derivatives.OWN))
+
+
+class _Check(NamedTuple):
+    solved: np.ndarray
+    stable: bool
+    accurate: bool
+    error: float
+
+
+def _halving(problem: Problem, windows: Windows, derivatives: Derivatives) -> _Check:
+    point = problem.point(windows)
+    coarse = sweep(problem, windows, point, derivatives)
+    fine = sweep(problem, windows, point, derivatives, halved=True)
+    solved = coarse.solved & fine.solved
+    rows = solved.repeat(windows.lengths)
+    change = coarse.path.residual[rows].astype(np.float64) - fine.path.residual[rows]
+    # A window far from its data is judged by its own size.
+    size = np.maximum(fine.window_loss, 1).repeat(windows.lengths)[rows]
+    error = np.sqrt(((change**2).sum(axis=1) / size).sum() / fine.measured)
+    share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
+    tolerance = max(share * min(np.sqrt(fine.loss), 1), _ROUNDING_ERRORS * problem.resolution)
+    # A fit can hide an unstable step by starting that window at rest, but not in derivatives.
+    stable = not (coarse.amplification > 10 * fine.amplification + 1)[solved].any()
+    accurate = stable and bool(good_enough(error, tolerance, problem.level))
+    return _Check(solved, stable, accurate, error)
+
+
+def _turn_implicit(
+    problem: Problem, windows: Windows, derivatives: Derivatives, explicit: _Check
+) -> bool:
+    """Go on with implicit steps if a few per sample solve what the explicit ones did not."""
+    level, problem.implicit = problem.level, True
+    for problem.level in range(STIFF_LEVEL):
+        check = _halving(problem, windows, derivatives)
+        agrees = check.accurate or (check.stable and check.error < _SMALL_ERROR)
+        if agrees and check.solved.sum() >= explicit.solved.sum() + explicit.stable:
+            return True
+    problem.level, problem.implicit = level, False
+    return False
 
 
 def _finer_steps_help(problem: Problem, failed: Windows, derivatives: Derivatives) -> bool:

@@ -95,7 +95,7 @@ class _Sweeper:
         self.aim = aim
         self.problem, self.windows, self.point = problem, windows, point
         self.derivatives, self.dtype = derivatives, working_dtype()
-        self.steps = problem.grid.first_steps(problem.level, halved)
+        self.steps = problem.grid.first_steps(problem.level, halved, problem.implicit)
         unknowns, states = problem.unknowns, point.starts.shape[1]
         with_shared = derivatives != Derivatives.OWN
         self.system = problem.system(point.shared, differentiate_shared=with_shared)
@@ -122,7 +122,7 @@ class _Sweeper:
         # A tile takes as long as its longest window, so like goes with like.
         order = np.argsort(self.steps[windows.end - 1] - self.steps[windows.first], kind="stable")
         tiles = np.split(order, range(self.lanes, len(order), self.lanes))
-        compiled, key = self.problem.compiled, (self.derivatives, self.lanes)
+        compiled, key = self.problem.compiled, (self.derivatives, self.lanes, self.problem.implicit)
         if key not in compiled:  # Threads that start together would each compile the kernel.
             self.result.shared += self._tile(tiles.pop(0))
             compiled.add(key)

@@ -117,16 +117,20 @@ class Grid:
         inner = self.interval[self.interval > 0]
         # Jitter in the sample times should cost no extra steps, but a long gap must get some.
         self._longest_step = 1.45 * max(np.median(inner), inner.mean()) if len(inner) else 1.0
-        self._first_steps: dict[tuple[int, bool], np.ndarray] = {}
+        self._first_steps: dict[tuple[int, bool, bool], np.ndarray] = {}
 
-    def first_steps(self, level: int, halved: bool) -> np.ndarray:
-        """Each sample's number among all steps. One more `level` halves the longest step."""
-        if (level, halved) not in self._first_steps:
-            parts = np.maximum(np.ceil(self.interval / self._longest_step * 2**level), 1)
+    def first_steps(self, level: int, halved: bool, implicit: bool) -> np.ndarray:
+        """Each sample's number among all steps. One more `level` halves the longest step.
+
+        With implicit steps it halves them all, since stiff systems are sampled where they change.
+        """
+        if (key := (level, halved, implicit)) not in self._first_steps:
+            lengths = self.interval / self._longest_step
+            parts = np.ceil(lengths) * 2**level if implicit else np.ceil(lengths * 2**level)
             if len(self._first_steps) > 1:
                 self._first_steps.pop(next(iter(self._first_steps)))
-            self._first_steps[level, halved] = offsets_of(parts.astype(np.int64) << halved)
-        return self._first_steps[level, halved]
+            self._first_steps[key] = offsets_of(np.maximum(parts, 1).astype(np.int64) << halved)
+        return self._first_steps[key]
 
     def level_like(self, other: "Grid", level: int) -> int:
         """The level at which steps are about as short as those of `other` at `level`."""

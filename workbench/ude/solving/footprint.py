@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import diffrax
 import jax
 
 from workbench.runtime.devices import current_device, thread_count, working_dtype
@@ -16,7 +15,9 @@ from workbench.ude.solving.options import Options
 from workbench.ude.tracing import Trace
 
 # A CPU is quickest on a chunk whose intermediate values stay in its cache.
-_CACHED_NUMBERS, _MOST_ON_CPU, _LEAST_ON_CPU = 2**19, 2048, 64
+_CACHED_NUMBERS, _LEAST_ON_CPU = 2**18, 64
+# Compiled code takes one chunk at a time, and XLA shares out only a large one among the cores.
+_COMPILED_FACTOR = 16
 _FIX = "Ask for fewer times in t, or solve the members in parts."
 
 
@@ -53,7 +54,10 @@ class Footprint(NamedTuple):
             spare = 0
         chunk = budget.chunk(
             lambda chunk: self.bytes(chunk, Load(), compiled) + chunk * spare,
-            min(self.quickest, 1 << (self.members - 1).bit_length()),
+            min(
+                self.quickest * (_COMPILED_FACTOR if compiled else 1),
+                1 << (self.members - 1).bit_length(),
+            ),
             self._what,
             _FIX,
         )
@@ -86,10 +90,9 @@ def footprint_of(found: Trace, members: Member, options: Options) -> Footprint:
     step = found.intermediates + 30 * states + 20 + 4 * states**2 * options.implicit
     step += options.implicit * states * found.intermediates
     path = samples * (3 * states + 2 + bool(observed) * (2 * observed + found.intermediates))
-    checkpoints = math.isqrt(2 * options.max_steps)
-    if isinstance(options.adjoint, diffrax.RecursiveCheckpointAdjoint):
-        checkpoints = options.adjoint.checkpoints or checkpoints
-    taped = checkpoints * (3 * states + 10) + 3 * step + 2 * path + 4 * (knots + samples)
+    checkpoints = getattr(options.adjoint, "checkpoints", None) or math.isqrt(2 * options.max_steps)
+    # Diffrax's backward loop keeps a gradient of the parameters for each member.
+    taped = checkpoints * (3 * states + 10) + 4 * (step + found.parameters + knots) + 3 * path
     cached = 1 << max(_CACHED_NUMBERS // step, _LEAST_ON_CPU).bit_length() - 1
     size = working_dtype().itemsize
     return Footprint(
@@ -98,5 +101,5 @@ def footprint_of(found: Trace, members: Member, options: Options) -> Footprint:
         size * count * (samples * (states + observed) + 2),
         size * (step + path + 8 * own_knots),
         size * taped,
-        min(cached, _MOST_ON_CPU) if current_device().platform == "cpu" else count,
+        cached if current_device().platform == "cpu" else count,
     )

@@ -14,6 +14,7 @@ from workbench.ude.solving.batch import Member
 from workbench.ude.solving.dynamics import Dynamics, Functions, guarded_slope, plain_slope
 from workbench.ude.solving.options import Options
 from workbench.ude.solving.stepsize import controller_for, slope_and_rate
+from workbench.ude.solving.unrolled import Unrolled
 
 # Stiff: the quickest mode is this many times quicker than any state's own change.
 _STIFFNESS = 30
@@ -79,14 +80,14 @@ def _integrate(
     if isinstance(adjoint, diffrax.BacksolveAdjoint):
         backward = _landing(controller.for_any_state(), still, member)
         # Left to itself, a backward solve that fails gives a wrong gradient in silence.
-        defaults = {"stepsize_controller": backward, "throw": True}
+        defaults = {"solver": options.solver, "stepsize_controller": backward, "throw": True}
         adjoint = diffrax.BacksolveAdjoint(**defaults | adjoint.kwargs)
     terms: Any = diffrax.ODETerm(slope)
     if options.two_terms:
         terms = diffrax.MultiTerm(diffrax.ODETerm(_no_slope), terms)
     return diffrax.diffeqsolve(
         terms,
-        options.solver,
+        Unrolled.if_possible(options.solver),
         zero,
         clock[-1],
         span * 1e-3,

@@ -1,5 +1,6 @@
 """Check how `solve` is asked to integrate, and fill in what was left unsaid."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, get_args, get_origin
 
@@ -12,6 +13,9 @@ from workbench.runtime.errors import WorkbenchError, positive_number, suggest, w
 from workbench.runtime.events import warn
 from workbench.ude.model import UDE
 from workbench.ude.solving.batch import Member
+
+# Diffrax would size them for max_steps, which is far more than most solves take.
+_CHECKPOINTS = 32
 
 
 class Options(eqx.Module):
@@ -29,9 +33,10 @@ def checked_options(
     model: UDE, members: Member, solver: Any, adjoint: Any, rtol: Any, atol: Any, max_steps: Any
 ) -> Options:
     samples = members.elapsed.shape[1]
-    if max_steps is None:
-        knots = sum(signal.knots.shape[1] for signal in members.inputs)
-        max_steps = 2**15 + 16 * (samples + knots)
+    landings = samples + sum(signal.knots.shape[1] for signal in members.inputs)
+    max_steps = 2**15 + 16 * landings if max_steps is None else max_steps
+    if adjoint is None:
+        adjoint = diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS + math.isqrt(2 * landings))
     solver, two_terms = _solver(solver)
     return Options(
         solver,
@@ -65,7 +70,7 @@ def _solver(solver: Any) -> tuple[diffrax.AbstractSolver, bool]:
 
 
 def _adjoint(adjoint: Any, samples: int, two_terms: bool) -> diffrax.AbstractAdjoint:
-    adjoint = diffrax.RecursiveCheckpointAdjoint() if adjoint is None else adjoint
+
     if not isinstance(adjoint, diffrax.AbstractAdjoint):
         raise WorkbenchError(
             "adjoint must be a Diffrax adjoint, such as diffrax.ForwardMode(), with its brackets; "
