@@ -23,7 +23,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: benchmark-harvester benchmark-sphere
+benchmark: benchmark-harvester benchmark-sphere benchmark-ensemble
 
 benchmark-%: install
 	$(BIN)/python benchmarks/$*.py

@@ -78,7 +78,7 @@ def page(lab, notebook):
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page = browser.new_page(viewport={"width": 1280, "height": 1200})
         page.set_default_timeout(PATIENCE_MS)
         page.goto(lab)
         expect(page.get_by_text(re.compile(r"Python 3.*\| Idle"))).to_be_visible()
@@ -197,3 +197,20 @@ def test_the_sphere_notebook_follows_its_controls(page):
     panel_cell.locator("button.jupyter-button", has_text="Run").click()
     expect(panel_cell).to_contain_text("3919412.9964")
     screenshot(panel_cell, "sphere-contracted")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", ["03_ensembles"])
+def test_the_ensemble_notebook_follows_its_controls(page):
+    cells = page.locator(".jp-CodeCell")
+    panel_cell = cells.filter(has_text="ensemble_panel(")
+    run_all(page)
+    expect(panel_cell).to_contain_text(re.compile(r"10,000 members, [1-9][\d,]* failed"))
+    expect(cells.last).to_contain_text(re.compile(r"d\(hole\) = -\d"))
+    expect_no_errors(page)
+    screenshot(panel_cell, "ensemble")
+
+    panel_cell.get_by_role("slider").first.press("Home")
+    panel_cell.get_by_label("Solver").select_option(label="Bosh3")
+    panel_cell.locator("button.jupyter-button", has_text="Run").click()
+    expect(panel_cell).to_contain_text("1 member, 0 failed")

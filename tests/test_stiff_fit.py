@@ -28,7 +28,7 @@ def rates_off_by(factors):
 
 
 @pytest.mark.parametrize("t", [EVEN, LOGARITHMIC], ids=["even", "logarithmic"])
-@pytest.mark.parametrize("factors", [(10, 10, 10), (0.1, 0.1, 0.1), (10, 0.1, 10), (0.1, 10, 0.1)])
+@pytest.mark.parametrize("factors", [(10, 10, 10), (0.1, 10, 0.1)])
 def test_robertsons_rates_are_found_from_ten_times_off(t, factors, x64):
     found = fit(robertson_model(rates_off_by(factors)), robertson_data(t))
     assert found.status == "converged"

@@ -13,7 +13,7 @@ class Summary(NamedTuple):
         return "\n".join([self.title, *(f"  {label:{width}}  {cell}" for label, cell in self.rows)])
 
     def html(self) -> str:
-        left = 'style="text-align:left"'
+        left = 'style="text-align:left;padding:2px 12px 2px 4px;line-height:1.5"'
         rows = "".join(
             f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(cell)}</td></tr>"
             for label, cell in self.rows

@@ -3,9 +3,12 @@
 Budgets and estimates count what a job adds to the memory that the process already holds.
 """
 
+import ctypes
+import gc
 import math
 import numbers
 import re
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,8 +36,16 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def release_unused() -> None:
+    """Hand freed memory back to the system. The C library keeps it, and it counts as in use."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def measured(work: Callable[[], Result]) -> tuple[Result, int]:
     """What `work` returns, and the most that it added to the resident memory."""
+    release_unused()
     before, finished = resident_bytes(), threading.Event()
     samples = [before]
 

@@ -186,6 +186,6 @@ def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[
 
 
 def _product(x: jax.Array, weight: Any) -> jax.Array:
-    if _elementwise.get() and min(weight.shape) <= _NARROW:
+    if _elementwise.get() and x.ndim == 1 and min(weight.shape) <= _NARROW:
         return (x[..., None] * weight).sum(-2)
     return jnp.matmul(x, weight, precision="highest")

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from workbench.data.dataset import Dataset, row_ranges
+from workbench.runtime.devices import working_dtype
 from workbench.runtime.errors import DataError, whole_number
 from workbench.runtime.events import warn
+from workbench.runtime.memory import Budget, MemoryLimit
 from workbench.ude.equations import size_of, split
 from workbench.ude.fitting import scales, start, step_size
 from workbench.ude.fitting.checks import require_dataset
+from workbench.ude.fitting.footprint import lanes_to_predict, require_room_for_data
 from workbench.ude.fitting.own_unknowns import estimate_thoroughly
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sweep import Derivatives, sweep
@@ -24,7 +27,9 @@ _ITERATIONS = 30
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-6}
 
 
-def predict(model: UDE, data: Dataset, *, warmup: int | None = None) -> Solution:
+def predict(
+    model: UDE, data: Dataset, *, warmup: int | None = None, memory_limit: MemoryLimit = None
+) -> Solution:
     """Run the model freely through each series, from states estimated on its first samples.
 
     Initial states and per-series parameters come from the first `warmup` samples, and `.rmse` is
@@ -44,10 +49,13 @@ def predict(model: UDE, data: Dataset, *, warmup: int | None = None) -> Solution
             f"warmup={warmup} leaves nothing to predict: the longest series has {longest} samples. "
             "Lower it, or leave it out to use every sample."
         )
+    budget = Budget.now(memory_limit)
+    require_room_for_data(budget, model, data, None)
     # Later samples are blanked, so that not even their spread can leak into the prediction.
     warming = row_ranges(0 * data.lengths, data.lengths) < (longest if warmup is None else warmup)
     seen = {name: np.where(warming, values.T, np.nan).T for name, values in data.observed.items()}
     problem = Problem(Unknowns(model), replace(data, observed=seen))
+    problem.most_lanes = lanes_to_predict(budget, problem)
     series = Windows.cut(data, np.arange(len(data)), longest)
     _estimate_starts(
         problem, series.shortened(warmup or (longest if warmup is None else 1)), warmup
@@ -131,30 +139,36 @@ def _simulate(problem: Problem, series: Windows) -> tuple[np.ndarray, np.ndarray
         path = sweep(problem, windows, problem.point(windows), Derivatives.NONE, halved=halved).path
         return np.hstack([path.states, path.observed])
 
-    ending, whole = np.zeros(len(series), int), np.empty(0)
-    may_switch = not problem.implicit
-    while len(series):
-        coarse, fine = paths(series, halved=False), paths(series, halved=True)
-        whole = whole if whole.size else np.empty_like(fine)
-        whole[series.rows] = fine
-        starts = series.offsets[:-1]
-        with np.errstate(invalid="ignore", over="ignore"):
-            top, bottom = np.maximum.reduceat(fine, starts), np.minimum.reduceat(fine, starts)
-            size = top - bottom + 0.1 * np.maximum(np.abs(top), np.abs(bottom))
-            change = np.maximum.reduceat(np.abs(fine - coarse), starts)
-            error = np.where(change == 0, 0, change / size).max(axis=1)
-        done = step_size.good_enough(error, _TOLERANCE[fine.dtype.name], problem.level)
-        finite = np.isfinite(size).all(axis=1)
-        ending[series.series] = np.select(
-            [done, finite], [Ending.OK, Ending.UNRESOLVED], Ending.NOT_FINITE
-        )
-        if problem.level == step_size.FINEST_LEVEL:
-            break
-        series, problem.level = series[~done], problem.level + 1
-        if may_switch and problem.level > step_size.STIFF_LEVEL and not finite.all():
-            may_switch = False
-            step_size.try_implicit(problem, series[np.arange(min(len(series), series.lanes))])
+    def try_levels(chosen: np.ndarray, first: int, last: int, implicit: bool) -> None:
+        problem.implicit, waiting = implicit, series[chosen]
+        for problem.level in range(first, last + 1):
+            if not len(waiting):
+                break
+            coarse, fine = paths(waiting, halved=False), paths(waiting, halved=True)
+            whole[waiting.rows] = fine
+            ending[waiting.series] = _endings(coarse, fine, waiting.offsets[:-1], problem.level)
+            waiting = waiting[ending[waiting.series] != Ending.OK]
+
+    width = problem.states.shape[1] + size_of(problem.trace.observed)
+    whole = np.empty((len(problem.data.t), width), working_dtype())
+    ending, implicit = np.zeros(len(series), int), problem.implicit
+    last = max(problem.level, step_size.STIFF_LEVEL)
+    try_levels(np.ones(len(series), bool), problem.level, last, implicit)
+    if not implicit and last < step_size.FINEST_LEVEL:
+        try_levels(ending == Ending.NOT_FINITE, 0, step_size.STIFF_LEVEL, True)
+    try_levels(ending != Ending.OK, last + 1, step_size.FINEST_LEVEL, implicit)
     return whole, ending
+
+
+def _endings(coarse: np.ndarray, fine: np.ndarray, starts: np.ndarray, level: int) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        top, bottom = np.maximum.reduceat(fine, starts), np.minimum.reduceat(fine, starts)
+        size = top - bottom + 0.1 * np.maximum(np.abs(top), np.abs(bottom))
+        change = np.maximum.reduceat(np.abs(fine - coarse), starts)
+        error = np.where(change == 0, 0, change / size).max(axis=1)
+    done = step_size.good_enough(error, _TOLERANCE[fine.dtype.name], level)
+    finite = np.isfinite(size).all(axis=1)
+    return np.select([done, finite], [Ending.OK, Ending.UNRESOLVED], Ending.NOT_FINITE)
 
 
 def _rmse(predicted: np.ndarray, measured: np.ndarray) -> float:

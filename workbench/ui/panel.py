@@ -195,7 +195,7 @@ def _state(worker: Worker) -> str:
 
 def _status(worker: Worker, trains: bool) -> str:
     parts = [f"<b>{escape(_state(worker).capitalize())}</b>", f"{worker.seconds:.1f} s"]
-    if progress := worker.latest:
+    if (progress := worker.latest) and (trains or not worker.future.done()):
         loss = [f"loss {progress.loss:.4g}"] * trains
         parts += [f"step {progress.step:,}", *loss, escape(progress.activity)]
     return " · ".join(parts)

@@ -45,7 +45,7 @@ class Footprint(NamedTuple):
         return unknowns.own_count + 1 + len(unknowns.shared) * (self.method == "gauss-newton")
 
     @property
-    def _path_width(self) -> int:
+    def path_width(self) -> int:
         problem = self.problem
         return problem.states.shape[1] + size_of(problem.trace.observed) + problem.target.shape[1]
 
@@ -55,7 +55,7 @@ class Footprint(NamedTuple):
         series = min(series, len(lengths))
         rows = series * lengths.mean()
         windows = series * (np.ceil(lengths / window).mean() if window else 1)
-        numbers = 2.5 * rows * self._path_width + 2 * windows * own * self._columns
+        numbers = 2.5 * rows * self.path_width + 2 * windows * own * self._columns
         return working_dtype().itemsize * numbers + 8 * (rows + windows * (3 * own**2 + 16))
 
     def _tile(self, lanes: int) -> float:
@@ -64,7 +64,7 @@ class Footprint(NamedTuple):
         # Each state has a reverse pass of its own through the equations.
         linear = states * (8 * columns + problem.trace.intermediates)
         linear += (2 * CHUNK_ROWS * measured + 4 * problem.unknowns.own_count) * columns
-        rows = BLOCK_ROWS * (3 * self._path_width + 8 * measured + 40)
+        rows = BLOCK_ROWS * (3 * self.path_width + 8 * measured + 40)
         each = rows + 8 * problem.trace.intermediates
         numbers = linear_lanes(lanes, states, columns) * linear + lanes * each + 3 * columns**2
         return working_dtype().itemsize * numbers
@@ -75,8 +75,8 @@ def require_room_for_data(
 ) -> None:
     budget.require(
         _beside_data(model, data, validate),
-        f"Laying out {len(data.t):,} samples for a fit",
-        "Fit a part of the data, such as data[:1000].",
+        f"Laying out {len(data.t):,} samples",
+        "Use a part of the data, such as data[:1000].",
     )
 
 
@@ -104,6 +104,20 @@ def lanes_that_fit(
         LANES,
         f"Fitting {len(problem.unknowns.shared):,} parameters to {last:,} series by {choice.name}",
         f"Use {next(fits, 'fewer series or a smaller model')}.",
+    )
+
+
+def lanes_to_predict(budget: Budget, problem: Problem) -> int:
+    data = problem.data
+    planned = Footprint(problem, "own", 0, len(data), None)
+    # The paths at two step sizes, their difference, and the result.
+    paths = 4 * working_dtype().itemsize * len(data.t) * planned.path_width
+    fixed = _beside_data(problem.trace.equations.model, data, None) + paths
+    return budget.chunk(
+        lambda lanes: fixed + planned.bytes(lanes),
+        LANES,
+        f"Predicting {len(data):,} series",
+        "Predict them in parts, such as data[:1000].",
     )
 
 

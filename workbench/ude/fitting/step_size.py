@@ -34,7 +34,7 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
     may_switch = not problem.implicit
     while True:
         check = _halving(problem, windows, derivatives)
-        sound = check.stable and check.solved.all()
+        sound = check.stable and bool(check.solved.all())
         settled = check.accurate and (
             sound or not _finer_steps_help(problem, windows[~check.solved], derivatives)
         )
@@ -45,10 +45,6 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
         if settled or problem.level == FINEST_LEVEL:
             return settled
         problem.level += 1
-
-
-def try_implicit(problem: Problem, windows: Windows) -> None:
-    _turn_implicit(problem, windows, Derivatives.OWN, _halving(problem, windows, Derivatives.OWN))
 
 
 class _Check(NamedTuple):
