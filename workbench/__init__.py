@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 from workbench import sphere
 from workbench.data.dataset import Dataset
 from workbench.data.table import read_table
-from workbench.runtime.errors import DataError, MemoryLimitError, WorkbenchError, WorkbenchWarning
+from workbench.files import load, save
+from workbench.runtime.errors import (
+    CorruptFileError,
+    DataError,
+    MemoryLimitError,
+    WorkbenchError,
+    WorkbenchWarning,
+)
+from workbench.runtime.storage.verification import verify
 from workbench.ude.fit import fit
 from workbench.ude.model import UDE
 from workbench.ude.neural import Neural
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UDE",
+    "CorruptFileError",
     "DataError",
     "Dataset",
     "Fit",
@@ -31,10 +40,13 @@ __all__ = [
     "WorkbenchError",
     "WorkbenchWarning",
     "fit",
+    "load",
     "predict",
     "read_table",
+    "save",
     "solve",
     "sphere",
+    "verify",
 ]
 
 

@@ -22,6 +22,18 @@ class CorruptFileError(WorkbenchError):
     """A saved file is damaged, or is not what it should be."""
 
 
+class NewerFileError(CorruptFileError):
+    """A file is whole, but a later version wrote it."""
+
+
+class FileError(WorkbenchError, OSError):
+    """The system refused to read or write a file."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """There is no such file."""
+
+
 class WorkbenchWarning(UserWarning):
     """A job went on, but its result deserves a second look."""
 

@@ -39,6 +39,12 @@ class Descent:
         self._optimiser = optimiser
         self._state = _initial_state(optimiser, np.zeros(size, working_dtype()))
 
+    def saved(self) -> list[Any]:
+        return jax.tree.leaves(self._state)
+
+    def restore(self, saved: list[Any]) -> None:
+        self._state = jax.tree.unflatten(jax.tree.structure(self._state), saved)
+
     def step(self, position: np.ndarray, gradient: np.ndarray, loss: float) -> np.ndarray:
         numbers = (np.asarray(x, working_dtype()) for x in (position, gradient, loss))
         try:
@@ -59,7 +65,16 @@ class Lbfgs:
 
     def __init__(self, size: int) -> None:
         self._origin = np.zeros(size, working_dtype())
+        self._state: Any
+        self._pair: tuple[np.ndarray, np.ndarray]
         self.forget()
+
+    def saved(self) -> list[Any]:
+        return jax.tree.leaves((self._state, self._pair))
+
+    def restore(self, saved: list[Any]) -> None:
+        structure = jax.tree.structure((self._state, self._pair))
+        self._state, self._pair = jax.tree.unflatten(structure, saved)
 
     def forget(self) -> None:
         self._state = _initial_state(_LBFGS, self._origin)

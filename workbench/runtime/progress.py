@@ -11,6 +11,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from tqdm import tqdm
 
+from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.signals import HeldSignals
+
 Result = TypeVar("Result")
 
 
@@ -50,8 +53,16 @@ def drive(job: Job[Result], proceed: Callable[[Progress], bool]) -> Result:
         job.close()
 
 
-def run(job: Job[Result], callback: Callable[[Progress], Any] | None, show_bar: bool) -> Result:
-    """Run `job` in this thread. `callback` may raise `StopIteration` to end it early."""
+def run(
+    job: Job[Result], callback: Callable[[Progress], Any] | None, show_bar: bool, saves: bool
+) -> Result:
+    """Run `job` in this thread. `callback` may raise `StopIteration` to end it early.
+
+    If the job `saves` itself when it is closed, an interrupt waits for the end of the step.
+    """
+    if callback is not None and not callable(callback):
+        raise WorkbenchError(f"callback must be a function of the progress, got {callback!r}.")
+    signals = HeldSignals(saves)
     on_screen = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     bar: tqdm | None = None
 
@@ -70,10 +81,12 @@ def run(job: Job[Result], callback: Callable[[Progress], Any] | None, show_bar: 
                 callback(progress)
         except StopIteration:
             return False
+        signals.release(before_dying=job.close)
         return True
 
     try:
-        return drive(job, proceed)
+        with signals:
+            return drive(job, proceed)
     finally:
         if bar is not None:
             bar.close()

@@ -1,14 +1,13 @@
 """Fit a model to time series."""
 
+import os
 import time
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 import optax
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget, MemoryLimit
 from workbench.runtime.progress import Job, Progress, Stop, run
 from workbench.ude.fitting.checks import (
@@ -23,6 +22,7 @@ from workbench.ude.fitting.held_out import HeldOut
 from workbench.ude.fitting.method import Status
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.record import Record
+from workbench.ude.fitting.resume import capture, checkpoint_for, restore
 from workbench.ude.fitting.sampling import Sampler
 from workbench.ude.fitting.schedule import Schedule
 from workbench.ude.fitting.unknowns import Unknowns
@@ -43,6 +43,7 @@ def fit(
     max_steps: int | None = None,
     seed: int = 0,
     memory_limit: MemoryLimit = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     callback: Callable[[Progress], Any] | None = None,
     progress: bool = True,
 ) -> Fit:
@@ -56,6 +57,7 @@ def fit(
         learning_rate: Adam's first step length, relative to each parameter's size.
         window: Samples per shooting window. Without it, windows grow to whole series.
         memory_limit: The most memory to add, such as "2GB". By default, what is free.
+        checkpoint: A file to save to, at intervals and on an interrupt. The same call resumes it.
         callback: Called after each step. It may raise `StopIteration` to end the fit.
         progress: Whether to show a progress line.
 
@@ -67,8 +69,6 @@ def fit(
     >>> round(fit(model, data, progress=False).params["k"], 3)
     3.0
     """
-    if callback is not None and not callable(callback):
-        raise WorkbenchError(f"callback must be a function of the progress, got {callback!r}.")
     job = fit_job(
         model,
         data,
@@ -81,8 +81,9 @@ def fit(
         max_steps=max_steps,
         seed=seed,
         memory_limit=memory_limit,
+        checkpoint=checkpoint,
     )
-    return run(job, callback, progress)
+    return run(job, callback, progress, saves=checkpoint is not None)
 
 
 def fit_job(
@@ -98,6 +99,7 @@ def fit_job(
     max_steps: int | None = None,
     seed: int = 0,
     memory_limit: MemoryLimit = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Job[Fit]:
     """`fit`, as a generator of progress records."""
     began = time.perf_counter()
@@ -109,6 +111,12 @@ def fit_job(
     problem = Problem(Unknowns(model), data)
     warnings = check_parameters(problem) + check_resolution(problem)
     choice = choose(problem, method, batch_size, learning_rate)
+    file = None
+    if checkpoint is not None:
+        options = {"method": method, "batch_size": batch_size, "resample": resample, "seed": seed}
+        options |= {"learning_rate": learning_rate, "window": window}
+        file = checkpoint_for(checkpoint, problem, validate, options)
+    saved = file and file.resume(model)
     limit = max_steps or choice.max_steps
     sampler = Sampler(problem, choice.batch_size, resample, seed)
     problem.most_lanes = lanes_that_fit(budget, problem, choice, sampler, window, validate)
@@ -116,22 +124,34 @@ def fit_job(
     held_out = HeldOut(validate, problem, schedule.shortest, window, seed) if validate else None
     record = Record(schedule, choice, held_out)
     record.warn(warnings)
-
-    def clock() -> float:
-        return time.perf_counter() - began
+    if saved:
+        began -= saved["record"]["_history"]["seconds"].iloc[-1]
+        restore(record, saved)
+    del saved
 
     status = Status.OUT_OF_STEPS
-    with closing(schedule.steps()) as steps:
+    while record.steps < limit:
+        if (step := schedule.step()) is None:
+            status = schedule.descent.status
+            break
+        progress = record.add(step, began)
+        if file and file.due:
+            file.write(record.so_far(), capture(record))
+        paused = time.perf_counter()
         try:
-            for _ in range(limit):
-                progress = record.add(next(steps), clock)
-                paused = time.perf_counter()
-                yield progress
-                began += time.perf_counter() - paused
-        except StopIteration as finished:
-            status = finished.value
+            yield progress
         except Stop:
             status = Status.STOPPED
+            break
+        except GeneratorExit:  # An interrupt, or an error in a callback.
+            if file:
+                file.write(record.so_far(), capture(record))
+            raise
+        began += time.perf_counter() - paused
+    state = file and capture(record, copied=True)  # Finishing changes it.
     if status == Status.OUT_OF_STEPS and max_steps is None:
         record.warn(["The fit ran out of steps. Raise max_steps, or fit its model again."])
-    return record.result(status)
+    result = record.result(status)
+    if file:
+        file.write(result, state)
+    return result

@@ -43,7 +43,9 @@ class UDE(eqx.Module):
     initial: dict[str, Any]
     rhs: Callable[..., Any] = eqx.field(static=True)
     observe: Callable[..., Any] | None = eqx.field(static=True)
-    _shapes: tuple[tuple[str, Shape], ...] = eqx.field(static=True)
+    _shapes: tuple[tuple[str, Shape], ...] = eqx.field(
+        static=True, metadata={"must_match": "states"}
+    )
     _interpolation: tuple[tuple[str, str], ...] = eqx.field(static=True)
 
     def __init__(

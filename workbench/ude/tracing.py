@@ -1,6 +1,5 @@
 """Trace a model once, before any compilation, to check it and to learn what it reads."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
+from workbench.runtime.compilation import program_digest
 from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
 from workbench.runtime.errors import WorkbenchError, listing, suggest
 from workbench.runtime.tracers import is_traced
@@ -23,6 +23,7 @@ _HOW_CALLED = "It is called for one series at one time, with each state in its d
 
 class Trace(NamedTuple):
     equations: Equations
+    program: ClosedJaxpr
     observed: dict[str, Shape]
     """The quantities that the model can be compared on."""
     unused: list[str]
@@ -52,6 +53,7 @@ def trace(model: UDE, signals: Sequence[str]) -> Trace:
     read = jax.tree.unflatten(jax.tree.structure(arrays), leaves_read)
     return Trace(
         Equations(_without_history(model), tuple(signals), t_read, _fingerprint(program)),
+        program,
         {name: value.shape for name, value in observed.items()},
         [name for name in model.params if not any(jax.tree.leaves(read.params[name]))],
         _intermediates(program.jaxpr, set(program.jaxpr.invars[:3])),
@@ -119,10 +121,4 @@ def _intermediates(program: Jaxpr, varying: set[Var]) -> int:
 
 def _fingerprint(program: ClosedJaxpr) -> object:
     """JAX caches by a function's identity, and so misses a change to a global that it reads."""
-    if is_traced(program.consts):
-        return object()
-    digest = hashlib.sha256(str(program).encode())
-    for constant in program.consts:
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return digest.hexdigest()
+    return object() if is_traced(program.consts) else program_digest(program)

@@ -1,8 +1,7 @@
 """Take steps at one window length until they stop paying."""
 
-from collections.abc import Generator, Iterator
-from itertools import count
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +28,19 @@ class Step(NamedTuple):
     window: int
 
 
-Steps: TypeAlias = Generator[Step, None, Status]
+@dataclass
+class Leg:
+    """A run of steps on one sample, or on minibatches while a sample is watched."""
+
+    sample: Windows
+    watched: Windows
+    tolerance: Tolerance
+    limit: int | None
+    """With one, the leg is a rough one."""
+    milestone: Score
+    steps: int = 0
+    rate: float = 1.0
+    waited: int = 0
 
 
 class Descent:
@@ -43,23 +54,39 @@ class Descent:
         self.series_loss = np.full(len(problem.data), np.nan)
         """Each series' loss when it was last in a step: infinite if it failed, NaN if never."""
         self._best: tuple[Score, np.ndarray, Windows] | None = None
+        self._leg: Leg | None = None
+        self.status = Status.OUT_OF_STEPS
+        """How the last leg ended."""
 
-    def run(self, windows: Windows, tolerance: Tolerance, limit: int | None) -> Steps:
-        """Descend on `windows`, or on minibatches while watching them. A `limit` means roughly."""
-        numbers = count(1) if limit is None else iter(range(1, limit + 1))
+    def start(self, windows: Windows, tolerance: Tolerance, limit: int | None) -> None:
+        watched = windows
         if self.noisy:
-            status = yield from self._until_plateau(windows, tolerance, numbers, limit is None)
-            self.keep_best()
-            self.score = self._watch(windows)
-            return status
-        self._method.load(windows)
-        for _ in numbers:
-            step = self._step(windows, len(windows.distinct_series), 1.0)
-            self.score = step.score
-            yield step
-            if verdict := self._method.verdict(tolerance):
-                return verdict
-        return Status.OUT_OF_STEPS
+            if limit is not None:
+                watched = self._sampler.thinned(windows, _ROUGH_WATCHED_WINDOWS)
+            self.score = self._watch(watched)
+            self._best = self.score, self._problem.unknowns.values, watched
+        else:
+            self._method.load(windows)
+        self._leg = Leg(windows, watched, tolerance, limit, self.score)
+
+    def step(self) -> Step | None:
+        """The leg's next step, or None once it is over."""
+        if (leg := self._leg) is None:
+            return None
+        if leg.steps and (status := self._verdict(leg)):
+            self.status, self._leg = status, None
+            if self.noisy:
+                self.keep_best()
+                self.score = self._watch(leg.sample)
+            return None
+        leg.steps += 1
+        if self.noisy:
+            windows = self._batch(leg.sample, leg.limit is None)
+            self._method.load(windows)
+            return self._step(windows, self._sampler.batch_size, leg.rate)
+        step = self._step(leg.sample, len(leg.sample.distinct_series), 1.0)
+        self.score = step.score
+        return step
 
     def keep_best(self) -> None:
         """Go back to the best model of a noisy descent, if the last one is clearly worse."""
@@ -70,46 +97,38 @@ class Descent:
                 self._problem.unknowns.values = values
                 self.score = self._watch(windows)
 
-    def _until_plateau(
-        self, watched: Windows, tolerance: Tolerance, numbers: Iterator[int], to_the_end: bool
-    ) -> Steps:
-        """Halve the step length whenever the loss on `watched` stops falling."""
-        problem, method = self._problem, self._method
-        sample = watched
-        if not to_the_end:
-            watched = self._sampler.thinned(sample, _ROUGH_WATCHED_WINDOWS)
-        self.score = milestone = self._watch(watched)
-        self._best = self.score, problem.unknowns.values, watched
-        rate, waited = 1.0, 0
-        for number in numbers:
-            windows = self._batch(sample, to_the_end)
-            method.load(windows)
-            yield self._step(windows, self._sampler.batch_size, rate)
-            if number % method.steps_per_check:
-                continue
-            self.score, waited = self._watch(watched), waited + 1
-            if self.score.beats(self._best[0]):
-                self._best = self.score, problem.unknowns.values, watched
-            fall = max(_PLATEAU * milestone.loss, tolerance.at(problem, milestone.loss))
-            if self.score.beats(
-                milestone, fall / milestone.loss if 0 < milestone.loss < np.inf else 0
-            ):
-                milestone, waited = self.score, 0
-            elif waited >= (method.patience if to_the_end else 2):
-                if self._best[0].beats(self.score, 0.5):  # It is diverging, not just noisy.
-                    problem.unknowns.values = self._best[1]
-                rate, waited = rate / 2, 0
-                if not to_the_end and rate < _LEAST_ROUGH_RATE:
-                    return Status.CONVERGED
-                if rate < _LEAST_RATE:
-                    self.keep_best()
-                    return self._plateau_status(watched)
-        return Status.OUT_OF_STEPS
+    def _verdict(self, leg: Leg) -> Status | None:
+        status = None
+        if not self.noisy:
+            status = self._method.verdict(leg.tolerance)
+        elif not leg.steps % self._method.steps_per_check:
+            status = self._look_for_plateau(leg)
+        return status or (Status.OUT_OF_STEPS if leg.steps == leg.limit else None)
+
+    def _look_for_plateau(self, leg: Leg) -> Status | None:
+        """Halve the step length whenever the loss on the watched sample stops falling."""
+        problem, milestone, to_the_end = self._problem, leg.milestone, leg.limit is None
+        self.score, leg.waited = self._watch(leg.watched), leg.waited + 1
+        if self._best is None or self.score.beats(self._best[0]):
+            self._best = self.score, problem.unknowns.values, leg.watched
+        fall = max(_PLATEAU * milestone.loss, leg.tolerance.at(problem, milestone.loss))
+        if self.score.beats(milestone, fall / milestone.loss if 0 < milestone.loss < np.inf else 0):
+            leg.milestone, leg.waited = self.score, 0
+        elif leg.waited >= (self._method.patience if to_the_end else 2):
+            if self._best[0].beats(self.score, 0.5):  # It is diverging, not just noisy.
+                problem.unknowns.values = self._best[1]
+            leg.rate, leg.waited = leg.rate / 2, 0
+            if not to_the_end and leg.rate < _LEAST_ROUGH_RATE:
+                return Status.CONVERGED
+            if leg.rate < _LEAST_RATE:
+                self.keep_best()
+                return self._plateau_status(leg.watched)
+        return None
 
     def _batch(self, sample: Windows, whole: bool) -> Windows:
         windows = sample
         if self._sampler.minibatches:
-            windows = Windows.cut(self._problem.data, next(self._sampler.batches), sample.length)
+            windows = Windows.cut(self._problem.data, self._sampler.next_batch(), sample.length)
         if not whole:  # Short windows are many, and a rough step needs only a few.
             most = max(len(windows.distinct_series), _ROUGH_BATCH_WINDOWS)
             windows = self._sampler.thinned(windows, most)

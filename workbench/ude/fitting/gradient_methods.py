@@ -71,7 +71,7 @@ class OptaxDescent:
     def step(self, rate: float) -> Sweep:
         problem, windows, unknowns = self._problem, self._windows, self._problem.unknowns
         point, result, gradient = slope_at(problem, windows, problem.point(windows), self._trained)
-        if result.solved.mean() <= 0.5 and unknowns.values is not self._last_sound:
+        if result.solved.mean() <= 0.5 and (unknowns.values != self._last_sound).any():
             unknowns.values, self._caution = self._last_sound, self._caution / 2
             return self.step(rate)
         problem.keep(windows, point)

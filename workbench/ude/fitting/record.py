@@ -1,6 +1,6 @@
 """Keep the history of a fit, and turn it into progress records and a result."""
 
-from collections.abc import Callable
+import time
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ _CLEARLY_BETTER = 0.02
 
 class Record:
     def __init__(self, schedule: Schedule, choice: Choice, held_out: HeldOut | None) -> None:
-        self._schedule, self._choice, self._held_out = schedule, choice, held_out
+        self.schedule, self.choice, self.held_out = schedule, choice, held_out
         self._problem = schedule.problem
         self._notes = list(choice.notes)
         self._first_values = self._problem.unknowns.values
@@ -39,13 +39,13 @@ class Record:
         for message in messages:
             warn(message)
 
-    def add(self, step: Step, clock: Callable[[], float]) -> Progress:
+    def add(self, step: Step, began: float) -> Progress:
         number, (failed, loss), held_out = len(self._history) + 1, step.score, None
-        if self._held_out and (number - 1) % self._choice.method.steps_per_check == 0:
-            held_out = self._held_out.check(number, step.score).loss
+        if self.held_out and (number - 1) % self.choice.method.steps_per_check == 0:
+            held_out = self.held_out.check(number, step.score).loss
         row: dict[str, Any] = {
             "step": number,
-            "seconds": clock(),
+            "seconds": time.perf_counter() - began,
             "loss": loss,
             "held_out": held_out,
         }
@@ -53,36 +53,50 @@ class Record:
         return Progress(**row, activity=self._activity(step), model=self._snapshot())
 
     def result(self, status: Status) -> Fit:
-        descent = self._schedule.descent
+        descent = self.schedule.descent
+        self.schedule.undo_attempt()
         descent.keep_best()
         score, held_out = self._chosen(status, descent.score)
         self._notes += ["The equations are stiff, so steps were implicit."] * self._problem.implicit
-        self.warn(self._schedule.notes)
+        self.warn(self.schedule.notes)
         if status == Status.STALLED:
             self.warn([_STALLED])
         if status in {Status.CONVERGED, Status.STALLED} and (stuck := self._stuck()):
             self.warn([f"{listing(stuck)} {_STUCK}"])
         if failed := max(score.failed, np.isinf(descent.series_loss).sum()):
             self.warn([f"{failed:,} {_FAILED}"])
+        self._estimate_every_series()
+        return self._fit(status, score, held_out)
+
+    def so_far(self) -> Fit:
+        """The model as it stands. Unlike `result`, this changes nothing."""
+        last = self._history[-1]
+        return self._fit(Status.STOPPED, Score(last["failed"], last["loss"]), None)
+
+    @property
+    def steps(self) -> int:
+        return len(self._history)
+
+    def _fit(self, status: Status, score: Score, held_out: float | None) -> Fit:
         model, params = self._fitted()
         return Fit(
             model=model,
             params=params,
             status=status.value,
-            method=self._choice.name,
+            method=self.choice.name,
             loss=score.loss,
             held_out=held_out,
-            series_used=int(np.count_nonzero(~np.isnan(descent.series_loss))),
+            series_used=int(np.count_nonzero(~np.isnan(self.schedule.descent.series_loss))),
             history=pd.DataFrame(self._history).astype({"held_out": float}),
             notes=tuple(self._notes),
         )
 
     def _chosen(self, status: Status, score: Score) -> tuple[Score, float | None]:
         """Go back to the model that did best on held-out data. Gives its two losses."""
-        if self._held_out is None:
+        if self.held_out is None:
             return score, None
-        last, unknowns = self._held_out.check(len(self._history), score), self._problem.unknowns
-        best, margin = self._held_out.best, 0 if status == Status.STOPPED else _CLEARLY_BETTER
+        last, unknowns = self.held_out.check(len(self._history), score), self._problem.unknowns
+        best, margin = self.held_out.best, 0 if status == Status.STOPPED else _CLEARLY_BETTER
         # Physics alone does not overfit: its converged answer is the least-squares one.
         settled = status == Status.CONVERGED and unknowns.shared.mask(Kind.PHYSICS).all()
         if settled or not best.score.beats(last, margin):
@@ -106,8 +120,8 @@ class Record:
     def _activity(self, step: Step) -> str:
         data = self._problem.data
         parts = {
-            f"{self._choice.name} on {step.series:,} of {len(data):,} series": True,
-            "physics only": not self._schedule.stage.trains_networks,
+            f"{self.choice.name} on {step.series:,} of {len(data):,} series": True,
+            "physics only": not self.schedule.stage.trains_networks,
             f"windows of {step.window}": step.window < data.lengths.max(),
             f"{step.score.failed:,} failed": step.score.failed,
         }
@@ -117,13 +131,16 @@ class Record:
         kinds = tuple(sorted(self._problem.data.interpolation.items()))
         return with_fields(self._problem.unknowns.snapshot(per_series), _interpolation=kinds)
 
-    def _fitted(self) -> tuple[UDE, dict[str, Any]]:
-        problem, schedule = self._problem, self._schedule
-        group = problem.unknowns.per_series
-        if len(group):  # Series outside the last sample still hold older estimates, or none.
+    def _estimate_every_series(self) -> None:
+        """Series outside the last sample still hold older estimates of their own, or none."""
+        problem, schedule = self._problem, self.schedule
+        if len(problem.unknowns.per_series):
             windows = Windows.cut(problem.data, np.arange(len(problem.data)), schedule.window)
             estimate_new(problem, windows, schedule.shortest)
             estimate(problem, windows, schedule.window, iterations=10)
+
+    def _fitted(self) -> tuple[UDE, dict[str, Any]]:
+        problem, group = self._problem, self._problem.unknowns.per_series
         model = self._snapshot(np.median(problem.per_series, axis=0))
         initial = {f"{name}(0)": x for name, x in model.initial.items() if isinstance(x, Param)}
         params = {name: _plain(value) for name, value in (model.params | initial).items()}

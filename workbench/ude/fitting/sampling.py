@@ -32,7 +32,7 @@ class Sampler:
             needed = _VALUES_PER_UNKNOWN * len(problem.unknowns.shared)
             enough = int(np.searchsorted(np.cumsum(values[self._order]), needed)) + 1
             self.sizes = list(_growing(max(FEW_SERIES, enough), len(self._order)))
-        self.batches = self._batches()
+        self._waiting = np.empty(0, int)
 
     def first(self, size: int, length: int) -> Windows:
         return Windows.cut(self._data, np.sort(self._order[:size]), length)
@@ -41,15 +41,13 @@ class Sampler:
         """At most `most` of `windows`, at random."""
         return windows[np.sort(self._rng.permutation(len(windows))[:most])]
 
-    def _batches(self) -> Iterator[np.ndarray]:
+    def next_batch(self) -> np.ndarray:
         """Pass after pass over the series, each in a new order."""
-        size, waiting = self.batch_size, np.empty(0, int)
-        while True:
-            if len(waiting) < size:
-                shuffled = self._rng.permutation(self._order)
-                waiting = np.append(waiting, shuffled[~np.isin(shuffled, waiting)])
-            yield np.sort(waiting[:size])
-            waiting = waiting[size:]
+        if len(self._waiting) < self.batch_size:
+            shuffled = self._rng.permutation(self._order)
+            self._waiting = np.append(self._waiting, shuffled[~np.isin(shuffled, self._waiting)])
+        batch, self._waiting = np.split(self._waiting, [self.batch_size])
+        return np.sort(batch)
 
 
 def _growing(size: int, total: int) -> Iterator[int]:

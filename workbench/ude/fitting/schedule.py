@@ -1,13 +1,12 @@
 """The order of a fit: physics before networks, short windows before long, few series before all."""
 
-from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.ude.fitting import scales, start
-from workbench.ude.fitting.descent import Descent, Step, Steps
-from workbench.ude.fitting.method import Method, Status, Tolerance
+from workbench.ude.fitting.descent import Descent, Step
+from workbench.ude.fitting.method import Method, Score, Status, Tolerance
 from workbench.ude.fitting.own_unknowns import WINDOW_GROWTH, estimate_new, growing_lengths
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sampling import FEW_SERIES, WATCHED_SERIES, Sampler
@@ -34,11 +33,24 @@ class Stage(NamedTuple):
     """Skipped if the physics alone has done well."""
 
 
+class Undo(NamedTuple):
+    score: Score
+    values: np.ndarray
+    states: np.ndarray
+    per_series: np.ndarray
+    estimated: np.ndarray
+
+
 class Schedule:
+    """What is left to do is plain data, so a checkpoint can hold it.
+
+    Each task on the agenda names a method, which may start a descent and put more tasks first.
+    """
+
     def __init__(
         self, problem: Problem, method: Method, sampler: Sampler, window: int | None, max_steps: int
     ) -> None:
-        self.problem, self._method, self._sampler = problem, method, sampler
+        self.problem, self._method, self.sampler = problem, method, sampler
         data, model = problem.data, problem.unknowns.snapshot()
         self._new_networks = {name: net for name, net in networks(model).items() if not net.trained}
         self._size = sampler.sizes[0]
@@ -53,43 +65,30 @@ class Schedule:
         self._rough_steps = int(np.clip(share, 1, _MOST_ROUGH_CHECKS * method.steps_per_check))
         self.descent = Descent(problem, method, sampler, self.shortest)
         self.notes: list[str] = []
+        self._agenda: list[tuple[Any, ...]] = [
+            *(("enter", index) for index in range(len(self._stages))),
+            ("finish",),
+        ]
+        self._opened = False
+        self._undo: Undo | None = None
 
     @property
     def window(self) -> int:
         return self.stage.length
 
-    def steps(self) -> Steps:
-        problem, before = self.problem, None
-        is_weight = problem.unknowns.shared.mask(Kind.NETWORK)
-        for stage in self._stages:
-            if (
-                stage.optional
-                and not self.stage.trains_networks
-                and self.descent.score.loss < _FAIR_PHYSICS
-            ):
-                continue
-            same_unknowns = before is not None and before.trains_networks == stage.trains_networks
-            if not same_unknowns and stage.trains_networks and self._new_networks:
-                start.start_new_networks(problem, self._new_networks, self._rows, self._pace)
-            if not same_unknowns or self.descent.noisy:
-                self._method.begin(~is_weight | stage.trains_networks)
-            if same_unknowns and not (yield from self._lengthen(stage.length)):
-                if stage.trains_networks:
-                    break
-                continue
-            self.stage = before = stage
-            windows = self._sample(self._size)
-            if not same_unknowns:
-                problem.level = 0
-            refine(problem, self._sampler.first(FEW_SERIES, self.window), self._method.derivatives)
-            if stage is not self._stages[-1]:
-                yield from self._roughly(windows)
-        if self.window < self._longest:
-            self.notes.append(
-                "The solution is so sensitive to its initial state that windows stayed at "
-                f"{self.window} samples. Expect long predictions to drift, as chaotic ones do."
-            )
-        return (yield from self._finally(_FINAL_WITH_NETWORK if is_weight.any() else _FINAL))
+    def step(self) -> Step | None:
+        """The fit's next step, or None once it is over."""
+        while (step := self.descent.step()) is None and self._agenda:
+            task, *arguments = self._agenda.pop(0)
+            getattr(self, f"_{task}")(*arguments)
+        return step
+
+    def undo_attempt(self) -> None:
+        """Go back to where an attempt on longer windows began, if one is under way."""
+        if self._undo is not None:
+            self.descent.keep_best()
+            problem, (self.descent.score, *kept), self._undo = self.problem, self._undo, None
+            problem.unknowns.values, problem.states, problem.per_series, problem.estimated = kept
 
     def _plan(self, grow: bool) -> list[Stage]:
         problem, longest = self.problem, self._longest
@@ -110,47 +109,73 @@ class Schedule:
             rest = short + long if self._new_networks else long
         return physics + rest if self._new_networks and has_physics else rest
 
-    def _lengthen(self, length: int) -> Generator[Step, None, bool]:
-        """Prepare for longer windows, or return false if they would be useless."""
-        problem, windows = self.problem, self._sampler.first(self._size, length)
-        for _ in range(_EASING_ROUNDS):
-            result = sweep(
-                problem,
-                windows,
-                problem.point(windows),
-                self._method.derivatives,
-            )
-            if result.loss > 10 * self.descent.score.loss and _is_sensitive(result, windows):
-                return (yield from self._attempt(windows))
-            # A few windows that run away would outweigh all others, and undo what has been learned.
-            loss = result.window_loss
-            runaway = loss > max(
-                1, 10 * self.descent.score.loss, 10 * np.median(loss.clip(max=1e30))
-            )
-            if not runaway.any() or self._sampler.minibatches:
-                break
-            yield from self._roughly(windows.recut(np.where(runaway, self.window, length)))
-        return True
+    def _then(self, task: str, *arguments: Any) -> None:
+        self._agenda.insert(0, (task, *arguments))
 
-    def _attempt(self, windows: Windows) -> Generator[Step, None, bool]:
-        """Growth from a small state is sensitive too, but can be fitted. Undo it all if not."""
-        problem, score, worked = self.problem, self.descent.score, False
-        before = problem.unknowns.values, problem.states.copy(), problem.per_series.copy()
-        estimated = problem.estimated.copy()
-        try:
-            yield from self._roughly(windows)
-            worked = self.descent.score.beats(score._replace(loss=10 * score.loss))
-        finally:  # Also if the fit is stopped meanwhile.
-            if not worked:
-                self.descent.keep_best()
-                problem.unknowns.values, problem.states, problem.per_series = before
-                problem.estimated, self.descent.score = estimated, score
-        return worked
+    def _enter(self, index: int) -> None:
+        problem, stage, before = self.problem, self._stages[index], self.stage
+        if (
+            stage.optional
+            and not before.trains_networks
+            and self.descent.score.loss < _FAIR_PHYSICS
+        ):
+            return
+        same_unknowns = self._opened and before.trains_networks == stage.trains_networks
+        if not same_unknowns and stage.trains_networks and self._new_networks:
+            start.start_new_networks(problem, self._new_networks, self._rows, self._pace)
+        if not same_unknowns or self.descent.noisy:
+            self._method.begin(~problem.unknowns.shared.mask(Kind.NETWORK) | stage.trains_networks)
+        if same_unknowns:
+            self._lengthen(index, _EASING_ROUNDS)
+        else:
+            self._open(index, afresh=True)
 
-    def _roughly(self, windows: Windows) -> Generator[Step, None, None]:
+    def _open(self, index: int, afresh: bool = False) -> None:
+        self.stage, self._opened = self._stages[index], True
+        windows = self._sample(self._size)
+        if afresh:
+            self.problem.level = 0
+        refine(self.problem, self.sampler.first(FEW_SERIES, self.window), self._method.derivatives)
+        if index < len(self._stages) - 1:
+            self._roughly(windows)
+
+    def _lengthen(self, index: int, rounds: int) -> None:
+        """Prepare for the longer windows of a stage."""
+        if not rounds:
+            return self._open(index)
+        problem, score, length = self.problem, self.descent.score, self._stages[index].length
+        windows = self.sampler.first(self._size, length)
+        result = sweep(problem, windows, problem.point(windows), self._method.derivatives)
+        if result.loss > 10 * score.loss and _is_sensitive(result, windows):
+            # Growth from a small state is sensitive too, but can be fitted. So try.
+            own = problem.states, problem.per_series, problem.estimated
+            self._undo = Undo(score, problem.unknowns.values, *map(np.copy, own))
+            self._then("judge", index, score)
+            return self._roughly(windows)
+        # A few windows that run away would outweigh all others, and undo what has been learned.
+        loss = result.window_loss
+        runaway = loss > max(1, 10 * score.loss, 10 * np.median(loss.clip(max=1e30)))
+        if not runaway.any() or self.sampler.minibatches:
+            return self._open(index)
+        self._then("lengthen", index, rounds - 1)
+        return self._roughly(windows.recut(np.where(runaway, self.window, length)))
+
+    def _judge(self, index: int, before: Score) -> None:
+        if self.descent.score.beats(before._replace(loss=10 * before.loss)):
+            self._undo = None
+            self._open(index)
+        else:
+            self.undo_attempt()
+            if self._stages[index].trains_networks:
+                self._agenda = [("finish",)]
+
+    def _roughly(self, windows: Windows) -> None:
+        self.descent.start(windows, _ROUGH, self._rough_steps)
+        self._then("keep_paths", windows)
+
+    def _keep_paths(self, windows: Windows) -> None:
+        """The next windows start from these paths. Older estimates are out of date."""
         problem = self.problem
-        yield from self.descent.run(windows, _ROUGH, self._rough_steps)
-        # The next windows start from these paths. Older estimates are out of date.
         result = sweep(problem, windows, problem.point(windows), self._method.derivatives)
         solved = result.solved.repeat(windows.lengths)
         problem.estimated[:] = False
@@ -159,31 +184,45 @@ class Schedule:
         if problem.hidden:
             scales.measure(problem, self._rows, self._pace)
 
-    def _finally(self, tolerance: Tolerance) -> Steps:
-        problem, (*smaller, largest) = self.problem, self._sampler.sizes
-        for size in smaller:
-            yield from self.descent.run(self._sample(size), _GROWING, self._rough_steps)
-        windows = self._sample(largest)
-        while True:
-            status = yield from self.descent.run(windows, tolerance, None)
-            # The fitted equations may be quicker than those that the step was chosen for, and a
-            # rare series that is too quick for it is among those that fit worst.
-            losses, steps = self.descent.series_loss, (problem.level, problem.implicit)
-            worst = np.argsort(-losses)[: min(FEW_SERIES, np.count_nonzero(~np.isnan(losses)))]
-            typical = self._sampler.first(WATCHED_SERIES, self.window).series
-            checked = Windows.cut(problem.data, np.union1d(typical, worst), self.window)
-            if not refine(problem, checked, self._method.derivatives):
-                self.notes.append(
-                    f"With {2**FINEST_LEVEL:,} integration steps per sample, halving them still "
-                    "changed the solution. The equations may be chaotic, which a shorter window "
-                    "would mend."
-                )
-                return Status.STALLED
-            if (problem.level, problem.implicit) == steps:
-                return status
+    def _finish(self) -> None:
+        if self.window < self._longest:
+            self.notes.append(
+                "The solution is so sensitive to its initial state that windows stayed at "
+                f"{self.window} samples. Expect long predictions to drift, as chaotic ones do."
+            )
+        self._agenda = [*(("grow", size) for size in self.sampler.sizes[:-1]), ("converge",)]
+
+    def _grow(self, size: int) -> None:
+        self.descent.start(self._sample(size), _GROWING, self._rough_steps)
+
+    def _converge(self, windows: Windows | None = None) -> None:
+        windows = self._sample(self.sampler.sizes[-1]) if windows is None else windows
+        has_network = self.problem.unknowns.shared.mask(Kind.NETWORK).any()
+        self.descent.start(windows, _FINAL_WITH_NETWORK if has_network else _FINAL, None)
+        self._then("check_steps", windows)
+
+    def _check_steps(self, windows: Windows) -> None:
+        """The fitted equations may be quicker than those that the step was chosen for.
+
+        A rare series that is too quick for it is among those that fit worst.
+        """
+        problem, losses = self.problem, self.descent.series_loss
+        steps = problem.level, problem.implicit
+        worst = np.argsort(-losses)[: min(FEW_SERIES, np.count_nonzero(~np.isnan(losses)))]
+        typical = self.sampler.first(WATCHED_SERIES, self.window).series
+        checked = Windows.cut(problem.data, np.union1d(typical, worst), self.window)
+        if not refine(problem, checked, self._method.derivatives):
+            self.notes.append(
+                f"With {2**FINEST_LEVEL:,} integration steps per sample, halving them still "
+                "changed the solution. The equations may be chaotic, which a shorter window would "
+                "mend."
+            )
+            self.descent.status = Status.STALLED
+        elif (problem.level, problem.implicit) != steps:
+            self._converge(windows)
 
     def _sample(self, size: int) -> Windows:
-        windows = self._sampler.first(size, self.window)
+        windows = self.sampler.first(size, self.window)
         estimate_new(self.problem, windows, self.shortest)
         return windows
 

@@ -113,6 +113,10 @@ class Unknowns:
         self.leaves, self._structure = jax.tree.flatten(model)
         self.values = self.shared.gather(self.leaves)
 
+    @property
+    def adopted(self) -> UDE:
+        return jax.tree.unflatten(self._structure, self.leaves)
+
     def snapshot(self, per_series: np.ndarray | None = None) -> UDE:
         leaves = self.shared.scatter(self.values, self.leaves)
         if per_series is not None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from workbench.runtime.compilation import recent_jit
 from workbench.runtime.devices import current_device, map_on_threads, working_dtype
 from workbench.runtime.memory import Budget
 from workbench.runtime.reservation import reserve
@@ -52,7 +53,7 @@ def solve_eagerly(equations: Equations, options: Options, members: Member, chunk
     return jax.device_put(results, may_alias=True)
 
 
-@eqx.filter_jit
+@recent_jit
 def solve_compiled(
     equations: Equations,
     options: Options,
@@ -77,7 +78,7 @@ def solve_compiled(
     return results._replace(states=states)
 
 
-@eqx.filter_jit
+@recent_jit
 def _one_chunk(equations: Equations, options: Options, shared: Member, own: Member) -> Results:
     return _results(Common(Functions(equations), shared), options, own)
 

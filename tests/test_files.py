@@ -1,0 +1,418 @@
+"""Saving, loading and verifying."""
+
+import errno
+import hashlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from systems import decay_data, decay_model, drag_data, drag_model, fit
+
+import workbench as wb
+from workbench.runtime.storage import container
+
+GRID = np.arange(24.0).reshape(2, 3, 4)
+SMALL = {"mean": np.float32([1, 2, 3]), "nested": {"count": 7, "mask": np.array([True, False])}}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.safetensors"
+
+
+def again(path, value, **options):
+    wb.save(path, value)
+    return wb.load(path, **options)
+
+
+def assert_same(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        if eqx.is_array(theirs):
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+        else:
+            assert (type(ours), repr(ours)) == (type(theirs), repr(theirs))
+
+
+class Normed(eqx.Module):
+    linear: eqx.nn.Linear
+    norm: eqx.nn.BatchNorm
+
+    def __init__(self, seed, size=3):
+        self.linear = eqx.nn.Linear(2, size, key=jax.random.key(seed))
+        self.norm = eqx.nn.BatchNorm(size, "batch", mode="batch")
+
+    def __call__(self, x, state):
+        return self.norm(self.linear(x), state)
+
+
+@eqx.filter_jit
+def train(model, state, x):
+    def loss(model):
+        y, new = jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
+        return jnp.mean((y - x[:, :1]) ** 2), new
+
+    gradient, state = eqx.filter_grad(loss, has_aux=True)(model)
+    return eqx.apply_updates(model, jax.tree.map(lambda g: -0.1 * g, gradient)), state
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        GRID.T,
+        GRID[:, ::-1, ::2],
+        np.broadcast_to(GRID, (50_000, 2, 3, 4)),
+        np.zeros((0, 3), np.complex128),
+        (GRID + 1j).T,
+        np.complex64(GRID * 1j),
+        np.array(np.nan),
+        np.float32(2),
+        GRID.astype(">f4"),
+        GRID.astype(">c16"),
+        np.array(["a", "längre"]),
+        np.array(["2020-01-01"], "M8[D]"),
+        *((GRID % 8).astype(x).T for x in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4, np.uint64)),
+    ],
+    ids=lambda array: f"{array.dtype}{list(array.shape)}",
+)
+def test_an_array_comes_back_exactly_as_numpy(array, path):
+    found = again(path, array)
+    assert type(found) is type(array)
+    assert_same(found, array)
+
+
+@given(arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))
+def test_any_array_comes_back_exactly(tmp_path_factory, array):
+    assert_same(again(tmp_path_factory.getbasetemp() / "any", array.T), array.T)
+
+
+def test_containers_numbers_and_awkward_names_come_back(path):
+    value = {
+        "a.b": GRID,
+        "a": {"b": -GRID, "": [1, 2**80, -0.0, float("inf"), 1j, True, None, ("é", GRID)]},
+        "__metadata__": jnp.ones(2),
+        "numbered": {3: "three", 1: {}},
+    }
+    assert_same(again(path, value), value)
+    masked = again(path, np.ma.masked_less(GRID, 3))
+    assert (masked.count(), masked.sum()) == (21, 273)
+
+
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
+def test_random_keys_give_the_same_numbers(kind, path):
+    keys = jax.random.split(jax.random.key(5, impl=kind), 3)
+    assert jax.random.normal(again(path, keys)[2]) == jax.random.normal(keys[2])
+
+
+def test_the_safetensors_library_reads_our_files_and_we_read_its(path):
+    wb.save(path, {"weight": GRID.T, "layer": {"bias": jnp.ones(3)}})
+    assert_same(safetensors.numpy.load_file(path), {"weight": GRID.T, "layer.bias": jnp.ones(3)})
+    theirs = {"weight": np.float32(GRID[0, :, :2]), "bias": np.float32([1, 2, 3])}
+    safetensors.numpy.save_file(theirs, path, metadata={"format": "pt"})
+    assert_same(wb.load(path), theirs)
+    assert "no checksum" in wb.verify(path).unchecked[path]
+    assert wb.load(path, like=Normed(0).linear).bias.tolist() == [1, 2, 3]
+
+
+def test_a_module_its_state_and_its_optimiser_come_back(path):
+    def made(seed):
+        model, state = eqx.nn.make_with_state(Normed)(seed)
+        return model, state, optax.adam(0.1).init(eqx.filter(model, eqx.is_array))
+
+    model, state, moments = made(0)
+    model, state = train(model, state, GRID.reshape(-1, 2))
+    saved = eqx.nn.inference_mode(model), state, jax.tree.map(lambda x: x + 1, moments)
+    found = again(path, saved, like=made(1))
+    assert_same(found, saved)
+    assert isinstance(found[0].linear.weight, jax.Array)
+    assert_same(wb.load(path, like=eqx.filter_eval_shape(made, 1)), saved)
+    assert wb.load(path, like=dict)["0.linear.weight"].shape == (3, 2)
+
+
+def test_fields_are_matched_by_name_and_not_by_position(path):
+    class Before(eqx.Module):
+        a: jax.Array
+        b: jax.Array
+
+    class After(eqx.Module):
+        b: jax.Array
+        a: jax.Array
+
+    found = again(path, Before(jnp.zeros(2), jnp.ones(2)), like=After(jnp.ones(2), jnp.ones(2)))
+    assert (found.a.tolist(), found.b.tolist()) == ([0, 0], [1, 1])
+
+
+def test_float64_in_a_module_is_not_cut_in_silence(path):
+    with jax.enable_x64(True):
+        wb.save(path, Normed(0).linear)
+    with pytest.raises(wb.WorkbenchError, match=r"float64.*jax_enable_x64"):
+        wb.load(path, like=Normed(0).linear)
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        (None, "Pass like="),
+        (drag_model(outputs=2), r"params.drag.weights.1.*shape \(8, 1\).*shape \(8, 2\)"),
+        (decay_model(), "also 'k'"),
+        (wb.UDE(drag_model().rhs, ["x", "w"], drag_model().params), "at 'states'"),
+        (wb.UDE(drag_model().rhs, ["x", "v"], {"stiffness": wb.Param(1)}), "params.drag"),
+    ],
+)
+def test_a_template_that_does_not_match_is_refused(like, message, path):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        again(path, drag_model(), like=like)
+
+
+def test_other_code_in_the_template_is_pointed_out(path):
+    with pytest.warns(wb.WorkbenchWarning, match="'tanh'.*'relu'"):
+        again(path, drag_model(), like=drag_model(activation=jax.nn.relu))
+
+
+def test_every_result_comes_back(path):
+    data, kernel = drag_data(), wb.sphere.Kernel([0, 1])
+    fitted = fit(drag_model(), data, max_steps=8)
+    saved = {
+        "fit": fitted,
+        "prediction": wb.predict(fitted.model, data, warmup=5),
+        "solution": wb.solve(decay_model(), {"x": [1, np.nan]}, [[0, 1], [2, 3, 4]]),
+        "scaled": kernel.tensor(jnp.cos, log=True),
+        "nodes": kernel.quadrature(jnp.cos),
+        "data": data,
+    }
+    found = again(path, saved, like=drag_model())
+    assert {name: type(x) for name, x in found.items()} == {n: type(x) for n, x in saved.items()}
+    assert_same((found["fit"].model, found["fit"].params), (fitted.model, fitted.params))
+    pd.testing.assert_frame_equal(found["fit"].history, fitted.history, check_exact=True)
+    pd.testing.assert_frame_equal(found["data"].to_frame(), data.to_frame(), check_exact=True)
+    for name in ("solution", "scaled", "nodes"):
+        assert_same(found[name], saved[name])
+    assert_same(found["prediction"].y, saved["prediction"].y)
+    for name in ("fit", "prediction", "solution", "data"):
+        assert repr(found[name]) == repr(saved[name])
+    assert again(path, fitted, like=fitted).model.params["drag"].trained
+
+
+def test_a_file_of_format_1_opens_whole():
+    found = wb.load(
+        Path(__file__).parent / "format_1/results.safetensors", like=decay_model(wb.Param(1))
+    )
+    assert found["fit"].params["k"] == pytest.approx(2, rel=1e-4)
+    assert found["fit"].model.params["k"].value == found["fit"].params["k"]
+    assert found["fit"].history["step"].iloc[0] == 1
+    assert found["prediction"].ok.all()
+    assert found["prediction"].rmse["x"] < 1e-4
+    np.testing.assert_allclose(
+        found["data"].observed["x"], decay_data(series=2, samples=5).observed["x"]
+    )
+    assert_same(found["arrays"], [GRID + 1j, GRID.astype(jnp.bfloat16)])
+    assert found["scaled"].log_scale == pytest.approx(1, abs=0.01)
+    assert found["nodes"].weights.sum() == pytest.approx(4 * np.pi * np.sinh(1), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"f": np.sin}, "'f' is a ufunc"),
+        (np.zeros(2, "i4,f4"), "dtype"),
+        (pd.Series([1]), "asarray"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_and_the_old_file_stays(value, message, path):
+    wb.save(path, SMALL)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.save(path, value)
+    assert_same(wb.load(path), SMALL)
+
+
+def assert_refused(path, content, message=""):
+    path.write_bytes(content)
+    for check in (wb.load, wb.verify):
+        with pytest.raises(wb.CorruptFileError, match=f"{path.name}.*{message}"):
+            check(path)
+
+
+def test_every_truncation_and_a_change_to_any_byte_is_refused(path):
+    wb.save(path, SMALL)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        assert_refused(path, whole[:place])
+        for bit in (1, 32):
+            assert_refused(path, whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.integers(0, 560), st.integers(0, 40), st.binary(max_size=40)), max_size=3)
+)
+def test_any_damage_is_refused_or_harmless(tmp_path_factory, edits):
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    wb.save(path, SMALL)
+    content = bytearray(whole := path.read_bytes())
+    for start, length, new in edits:
+        content[start : start + length] = new
+    if content == whole:
+        assert_same(wb.load(path), SMALL)
+    else:
+        assert_refused(path, content)
+
+
+def foreign(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + bytes(900)
+
+
+HUGE = 561_297_468_575_040
+CLAIMS = [
+    HUGE.to_bytes(8, "little") + b'{"a":1}' + bytes(1000),
+    foreign({"a": {"dtype": "U8", "shape": [HUGE], "data_offsets": [0, HUGE]}}),
+    foreign({"a": {"dtype": "U8", "shape": [HUGE], "data_offsets": [0, 900]}}),
+]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_a_small_file_that_claims_561_terabytes_is_refused_under_a_memory_cap(tmp_path):
+    for index, content in enumerate(CLAIMS):
+        (tmp_path / f"{index}.safetensors").write_bytes(content)
+    script = """
+import pathlib, resource, psutil, workbench as wb
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 20_000_000,) * 2)
+for path in pathlib.Path().iterdir():
+    try:
+        wb.load(path)
+    except wb.CorruptFileError as error:
+        print(error)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.stdout.count(f"claims {HUGE:,} bytes") == len(CLAIMS), done.stderr
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_pickle_is_named(protocol, path):
+    assert_refused(path, pickle.dumps(SMALL, protocol), "is a pickle")
+
+
+def test_a_newer_format_is_named_but_only_if_its_checksum_holds(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "VERSION", 2)
+        wb.save(path, SMALL)
+    newer = path.read_bytes()
+    assert_refused(path, newer, "newer format 2")
+    assert_refused(path, newer[:-1] + b"x", "checksum")
+
+
+def test_the_checksum_is_as_the_manual_says(path):
+    wb.save(path, SMALL)
+    content = path.read_bytes()
+    assert content[8:45] == b'{"__metadata__":{"workbench.sha256":"'
+    digest = hashlib.sha256(content[:45] + b"0" * 64 + content[109:]).hexdigest()
+    assert content[45:109].decode() == digest
+
+
+def test_a_folder_is_sorted_into_good_and_damaged(tmp_path):
+    for name in ("good.safetensors", "deep/cut.safetensors", "other.ckpt"):
+        wb.save(tmp_path / name, SMALL)
+    os.truncate(tmp_path / "deep/cut.safetensors", 500)
+    (tmp_path / "notes.txt").write_text("hello")
+    report = wb.verify(tmp_path)
+    assert [file.name for file in report.good] == ["good.safetensors", "other.ckpt"]
+    assert "cut short" in report.damaged[tmp_path / "deep/cut.safetensors"]
+    assert report.skipped == [tmp_path / "notes.txt"]
+    assert not report
+    assert "1 damaged, 2 good" in repr(report)
+
+
+def test_a_full_disk_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    wb.save(path, SMALL)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(wb.WorkbenchError, match="No space left"):
+        wb.save(path, GRID)
+    assert_same(wb.load(path), SMALL)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_reader_sees_only_whole_files_between_two_writers(path):
+    def write(number):
+        for _ in range(40):
+            wb.save(path, np.full(50_000 * number, number))
+
+    wb.save(path, np.full(0, 0))
+    writers = [threading.Thread(target=write, args=[number]) for number in (1, 2)]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        found = wb.load(path)
+        assert (found == len(found) // 50_000).all()
+    assert len(wb.load(path)) in {50_000, 100_000}
+
+
+def test_missing_files_and_swapped_arguments_are_named(path):
+    with pytest.raises(FileNotFoundError, match="There is no file"):
+        wb.load(path)
+    with pytest.raises(wb.WorkbenchError, match="path must be"):
+        wb.save(SMALL, path)
+    with pytest.raises(wb.MemoryLimitError, match="Loading"):
+        again(path, GRID, memory_limit=100)
+
+
+@pytest.mark.slow
+def test_2000_files_saved_during_training_all_load_equal(tmp_path):
+    (model, state), rng, states = eqx.nn.make_with_state(Normed)(0), np.random.default_rng(0), []
+    for step in range(2000):
+        model, state = train(model, state, rng.normal(size=(8, 2)))
+        wb.save(tmp_path / f"{step}.safetensors", state)
+        states.append(state)
+    for step, expected in enumerate(states):
+        assert_same(wb.load(tmp_path / f"{step}.safetensors", like=state), expected)
+    assert len(wb.verify(tmp_path).good) == 2000
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_100_writers_killed_while_saving_lose_nothing(tmp_path):
+    script = """
+import glob, itertools, os, random, signal, time, numpy as np, workbench as wb
+random.seed(0)
+wb.save("file", np.zeros(400_000))
+for round in range(100):
+    done, report = os.pipe()
+    if not (writer := os.fork()):
+        for count in itertools.count(1000 * round):
+            wb.save("file", np.full(400_000, count, float))
+            os.write(report, count.to_bytes(4))
+    os.close(report)
+    reported = os.read(done, 4)
+    time.sleep(random.uniform(0, 0.02))
+    os.kill(writer, signal.SIGKILL)
+    os.waitpid(writer, 0)
+    last = int.from_bytes((reported + os.read(done, 9999))[-4:])
+    found = wb.load("file")
+    assert found.shape == (400_000,) and set(found) in ({last}, {last + 1})
+print(len(glob.glob(".*.partial")))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 20, "too few kills fell within a save"

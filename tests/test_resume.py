@@ -1,0 +1,187 @@
+"""Checkpoints of a fit."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from systems import decay_data, decay_model, drag_data, drag_model, drag_paths, fit
+
+import workbench as wb
+
+MOMENTUM = optax.sgd(0.02, momentum=0.9)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+def raising(error, every):
+    def callback(progress):
+        if not progress.step % every:
+            raise error
+
+    return callback
+
+
+def assert_identical(found, expected):
+    histories = (each.history.drop(columns="seconds") for each in (found, expected))
+    pd.testing.assert_frame_equal(*histories, check_exact=True)
+    for name in ("status", "loss", "held_out", "notes", "series_used"):
+        assert getattr(found, name) == getattr(expected, name)
+    assert jax.tree.structure(found.model) == jax.tree.structure(expected.model)
+    for pair in zip(*(jax.tree.leaves(x.params) for x in (found, expected)), strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+def in_pieces(path, every, *arguments, **options):
+    while True:
+        try:
+            return fit(
+                *arguments, **options, checkpoint=path, callback=raising(KeyboardInterrupt, every)
+            )
+        except KeyboardInterrupt:
+            pass
+
+
+@pytest.mark.parametrize(
+    ("every", "options"),
+    [
+        (1, {"method": "gauss-newton", "max_steps": 25}),
+        (7, {"method": "gauss-newton", "batch_size": 8, "max_steps": 40}),
+        (7, {"method": "lbfgs", "max_steps": 60}),
+        (30, {"method": "adam", "batch_size": 8, "max_steps": 250}),
+        (30, {"method": MOMENTUM, "max_steps": 100}),
+    ],
+    ids=["gauss-newton", "minibatches", "lbfgs", "adam", "optax"],
+)
+def test_an_interrupted_fit_goes_on_bit_for_bit(every, options, path):
+    arguments, options = (drag_model(), drag_data()), options | {"validate": drag_data(seed=1)}
+    assert_identical(in_pieces(path, every, *arguments, **options), fit(*arguments, **options))
+
+
+@pytest.mark.slow
+def test_hidden_states_and_per_series_parameters_resume_to_the_end(path, float64):
+    t, paths = drag_paths()
+    data, held_out = wb.Dataset.from_arrays(t, {"x": paths[:, 0]}).split(0.2)
+    params = drag_model().params | {"stiffness": wb.Param(3, lower=0, per_series=True)}
+    model = wb.UDE(drag_model().rhs, ["x", "v"], params)
+    found = in_pieces(path, 3, model, data, validate=held_out)
+    assert_identical(found, fit(model, data, validate=held_out))
+    assert found.status == "converged"
+
+
+def test_a_stopped_fit_goes_on_and_a_finished_one_takes_no_step(path):
+    model, data = decay_model(wb.Param(1)), decay_data(noise=0.01)
+    stopped = fit(model, data, checkpoint=path, callback=raising(StopIteration, 2))
+    assert_identical(wb.load(path, like=model), stopped)
+    finished = fit(model, data, checkpoint=path)
+    assert_identical(finished, fit(model, data))
+    assert_identical(
+        fit(model, data, checkpoint=path, callback=raising(AssertionError, 1)), finished
+    )
+    assert finished.history["seconds"].is_monotonic_increasing
+
+
+def test_ctrl_c_waits_for_the_step_and_saves_it(path):
+    def press(progress):
+        if progress.step == 3:
+            signal.raise_signal(signal.SIGINT)
+            steps.append(progress.step)
+
+    model, steps = decay_model(wb.Param(1)), []
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, decay_data(), checkpoint=path, callback=press)
+    assert steps == [len(wb.load(path, like=model).history)] == [3]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_a_killed_process_resumes_in_another(name, path):
+    script = f"""
+import os, signal
+from systems import drag_data, drag_model, fit
+def kill(progress):
+    if progress.step == 6:
+        os.kill(os.getpid(), signal.{name})
+fit(drag_model(), drag_data(), max_steps=20, checkpoint={str(path)!r}, callback=kill)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent)
+    assert done.returncode == -getattr(signal, name)
+    assert len(wb.load(path, like=drag_model()).history) >= (6 if name == "SIGTERM" else 1)
+    resumed = fit(drag_model(), drag_data(), max_steps=20, checkpoint=path)
+    assert_identical(resumed, fit(drag_model(), drag_data(), max_steps=20))
+
+
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(path):
+    model, data = decay_model(wb.Param(1)), decay_data(noise=0.01)
+    fit(model, data, checkpoint=path, callback=raising(StopIteration, 3))
+    os.truncate(path, 2000)
+    with pytest.warns(wb.WorkbenchWarning, match="cut short.*run.previous.safetensors"):
+        assert_identical(fit(model, data, checkpoint=path), fit(model, data))
+    assert path.with_name("run.safetensors.damaged").stat().st_size == 2000
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data": decay_data(k=2.000001)}, "other data"),
+        ({"validate": decay_data()}, "other held-out data"),
+        ({"model": decay_model(wb.Param(1.5))}, "another model"),
+        (
+            {"model": wb.UDE(lambda t, y, u, p: {"x": -p.k * y.x**2}, ["x"], {"k": wb.Param(1)})},
+            "other equations",
+        ),
+        ({"seed": 1}, r"another seed \(0, not 1\)"),
+        ({"method": optax.sgd(0.03, momentum=0.9)}, "another optimiser"),
+    ],
+)
+def test_a_checkpoint_of_another_fit_is_refused_and_left_alone(changes, message, path):
+    call = {"model": decay_model(wb.Param(1)), "data": decay_data(), "method": MOMENTUM}
+    fit(**call, max_steps=2, checkpoint=path)
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    with pytest.raises(wb.WorkbenchError, match=message):
+        fit(**call | changes, checkpoint=path)
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "write", [lambda path: wb.save(path, [1]), lambda path: path.write_text("x")]
+)
+def test_another_file_is_not_taken_for_a_checkpoint(write, path):
+    write(path)
+    before = path.read_bytes()
+    with pytest.raises(wb.WorkbenchError, match="untouched"):
+        fit(decay_model(wb.Param(1)), decay_data(), checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_a_checkpoint_keeps_its_tile_size_when_there_is_more_memory(path):
+    call = {"model": drag_model(), "data": drag_data(), "max_steps": 12}
+    tight = {"memory_limit": "1MB"}
+    fit(**call, **tight, checkpoint=path, callback=raising(StopIteration, 4))
+    expected = fit(**call, **tight)
+    assert_identical(fit(**call, checkpoint=path), expected)
+    assert expected.loss != fit(**call).loss
+
+
+HALVING = wb.Dataset.from_arrays([0, 1, 2, 3], {"x": [[8, 4, 2, 1], [4, 2, 1, 0.5]]})
+
+
+@pytest.mark.filterwarnings("ignore:.*was made with JAX")
+@pytest.mark.parametrize("method", ["gauss-newton", "lbfgs", "adam"])
+def test_a_checkpoint_of_format_1_resumes(method, path):
+    path.write_bytes((Path(__file__).parent / f"format_1/{method}.safetensors").read_bytes())
+    steps = []
+    call = {"validate": HALVING, "method": method, "callback": lambda p: steps.append(p.step)}
+    found = fit(decay_model(wb.Param(1)), HALVING, checkpoint=path, **call)
+    assert steps[0] == 3
+    assert found.params["k"] == pytest.approx(np.log(2), rel=1e-2)

@@ -1,0 +1,72 @@
+"""Save and load arrays, modules and results."""
+
+from typing import Any
+
+from workbench.data.dataset import Dataset
+from workbench.runtime.errors import WorkbenchError, listing
+from workbench.runtime.memory import MemoryLimit
+from workbench.runtime.minimise import Minimum
+from workbench.runtime.storage import container, disk
+from workbench.runtime.storage.decoder import Decoder
+from workbench.runtime.storage.encoder import Encoder
+from workbench.sphere import Quadrature, Scaled, study
+from workbench.ude import throughput
+from workbench.ude.result import Fit
+from workbench.ude.solution import Failure, Solution
+
+# These names, and each class's field names, are part of the file format.
+RESULTS: dict[str, type] = {
+    "Dataset": Dataset,
+    "Failure": Failure,
+    "Fit": Fit,
+    "Minimum": Minimum,
+    "Quadrature": Quadrature,
+    "Scaled": Scaled,
+    "Solution": Solution,
+    "Study": study.Study,
+    "StudyError": study.Error,
+    "StudySetting": study.Setting,
+    "Throughput": throughput.Throughput,
+    "Timing": throughput.Timing,
+}
+
+
+def save(path: Any, obj: Any) -> None:
+    """Write `obj` as one safetensors file with a checksum. The path never holds a part of one.
+
+    `obj` is an array, an Equinox module or a result, or any nesting of them in dicts and lists.
+    """
+    path, encoder = disk.as_path(path), Encoder(RESULTS)
+    try:
+        contents = {"value": encoder.node(obj)}
+    except RecursionError:
+        raise WorkbenchError(
+            "The value contains itself, or is nested too deeply to save."
+        ) from None
+    container.write(path, encoder.tensors, contents)
+
+
+def load(path: Any, like: Any = None, *, memory_limit: MemoryLimit = None) -> Any:
+    """Read what `save` wrote, or any safetensors file. Damage raises `CorruptFileError`.
+
+    Code is never stored, so a module, a model or a fit needs `like`: a module made the same way.
+    Arrays outside modules come as NumPy, in their saved dtype. `like=dict` gives every tensor.
+    """
+    path = disk.as_path(path)
+    tensors, contents = container.read(path, memory_limit)
+    if like is dict or (contents is None and like is None):
+        return tensors
+    node = _matched_by_name(path, like, tensors) if contents is None else contents.get("value")
+    return Decoder(path, tensors, RESULTS, like).value(node)
+
+
+def _matched_by_name(path: Any, like: Any, tensors: dict[str, Any]) -> Any:
+    """Another tool's file has no description, but that of `like` serves if the names agree."""
+    encoder = Encoder(RESULTS)
+    node = encoder.node(like)
+    if differing := encoder.tensors.keys() ^ tensors.keys():
+        raise WorkbenchError(
+            f"{path} is another tool's file, and its names differ from those of like= at "
+            f"{listing(sorted(differing))}. Leave like= out to get its arrays."
+        )
+    return node

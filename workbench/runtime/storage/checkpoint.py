@@ -1,0 +1,115 @@
+"""A job's state on disk, beside its result so far, so that the same call can go on from it."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from workbench.runtime.errors import CorruptFileError, FileError, NewerFileError, WorkbenchError
+from workbench.runtime.events import warn
+from workbench.runtime.storage import container, disk
+from workbench.runtime.storage.decoder import Decoder
+from workbench.runtime.storage.encoder import Encoder
+
+_LONGEST_WAIT_SECONDS = 60
+# Saving takes at most one part in this many of a job's time.
+_WORK_PER_SAVE = 10
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        path: Any,
+        identity: Mapping[str, str],
+        code: Mapping[str, str],
+        types: Mapping[str, type],
+    ) -> None:
+        """`identity` maps a phrase, such as "other data", to what must be the same on resuming.
+
+        `code` is the same for digests of traced functions. `types` are the classes in the state.
+        """
+        self.path, self._types = disk.as_path(path), types
+        self._identity, self._code = dict(identity), dict(code)
+        if self.path.is_dir():
+            raise FileError(f"checkpoint is the folder {self.path}. Name a file in it.")
+        self._previous = self.path.with_stem(f"{self.path.stem}.previous")
+        self._began = self._next = time.perf_counter()
+        self._written = False
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() >= self._next
+
+    def resume(self, like: Any = None) -> Any:
+        """The saved state, or None if there is no file."""
+        if not self.path.exists():
+            return None
+        try:
+            return self._read(self.path, like)
+        except CorruptFileError as damage:
+            if isinstance(damage, NewerFileError) or not self._previous.exists():
+                raise CorruptFileError(f"{damage} {_UNTOUCHED}") from None
+            try:
+                state = self._read(self._previous, like)
+            except WorkbenchError as second:
+                raise CorruptFileError(f"{damage} The one before is no help: {second}") from None
+            aside = self.path.with_name(f"{self.path.name}.damaged")
+            disk.duplicate(self.path, aside)
+            disk.duplicate(self._previous, self.path)
+            warn(
+                f"{damage} It is kept as {aside.name}. The job goes on from {self._previous.name}."
+            )
+            return state
+
+    def write(self, result: Any, state: Any) -> None:
+        started, encoder, apart = time.perf_counter(), Encoder(self._types), Encoder(self._types)
+        contents = {
+            "value": encoder.node(result),
+            "identity": self._identity | self._code,
+            "jax": jax.__version__,
+            "resume": apart.node(state, "resume"),
+        }
+        try:
+            if self.path.exists():
+                disk.duplicate(self.path, self._previous)
+            container.write(self.path, encoder.tensors | apart.tensors, contents)
+            self._written = True
+        except FileError as error:
+            if not self._written:  # Better now than after an hour.
+                raise
+            warn(f"{error} The job goes on, and will try again.")
+        now = time.perf_counter()
+        wait = min(max(now - self._began, 1) / 2, _LONGEST_WAIT_SECONDS)
+        self._next = now + max(wait, _WORK_PER_SAVE * (now - started))
+
+    def _read(self, path: Any, like: Any) -> Any:
+        tensors, contents = container.read(path)
+        if "resume" not in (contents or {}):
+            raise WorkbenchError(f"{path} is a saved file, but not a checkpoint. {_UNTOUCHED}")
+        comparable = contents["jax"] == jax.__version__
+        for phrase, expected in (self._identity | (self._code if comparable else {})).items():
+            if (found := contents["identity"].get(phrase)) != expected:
+                values = f" ({found}, not {expected})" * (len(expected) < 64 and found is not None)
+                raise WorkbenchError(f"{path} is a checkpoint for {phrase}{values}. {_UNTOUCHED}")
+        if not comparable:
+            warn(
+                f"{path} was made with JAX {contents['jax']}, which traces functions differently. "
+                "The job goes on, but a change to your functions would go unnoticed."
+            )
+        return Decoder(path, tensors, self._types, like).value(contents["resume"])
+
+
+def digest_of(value: Any, types: Mapping[str, type]) -> str:
+    encoder = Encoder(types)
+    digest = hashlib.sha256(json.dumps(encoder.node(value)).encode())
+    for tensor in encoder.tensors.values():
+        digest.update(str((tensor.dtype, tensor.shape)).encode())
+        for block in container.blocks(tensor):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+_UNTOUCHED = "It is untouched. To start afresh, name another checkpoint or delete that file."

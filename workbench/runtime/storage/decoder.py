@@ -1,0 +1,159 @@
+"""Rebuild a value from its JSON tree and its tensors. Objects take their code from a template."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from workbench.runtime.devices import ENABLE_FLOAT64
+from workbench.runtime.errors import CorruptFileError, WorkbenchError, listing
+from workbench.runtime.events import warn
+from workbench.runtime.storage.arrays import from_tensor
+from workbench.runtime.storage.encoder import SEQUENCES, joined
+from workbench.runtime.storage.objects import assembled, name_of, parts_of
+
+
+class Decoder:
+    def __init__(
+        self, path: Path, tensors: Mapping[str, np.ndarray], results: Mapping[str, type], like: Any
+    ) -> None:
+        self._path, self._tensors, self._results, self._like = path, tensors, results, like
+        self._seen: dict[int, Any] = {}
+
+    def value(self, node: Any) -> Any:
+        try:
+            return self._value(node, self._like, "", False)
+        except WorkbenchError:
+            raise
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            raise CorruptFileError(
+                f"{self._path} describes its contents in a way that cannot be read ({error!r})."
+            ) from error
+
+    def _value(self, node: Any, like: Any, name: str, strict: bool) -> Any:
+        """Inside an object, `like` is `strict`: it must have the same arrays, by name and shape."""
+        if not isinstance(node, dict) or node.keys() & {"float", "complex"}:
+            if strict and _has_arrays(like) and (node is None or not _is_array(like) or like.shape):
+                raise self._mismatch(name, "no array", _described(like))
+            if isinstance(node, dict):
+                return float(node["float"]) if "float" in node else complex(node["complex"])
+            return node
+        if "same" in node:
+            return self._seen[node["same"]]
+        value = self._compound(node, like, name, strict)
+        if "id" in node:
+            self._seen[node["id"]] = value
+        return value
+
+    def _compound(self, node: dict[str, Any], like: Any, name: str, strict: bool) -> Any:
+        if "tensor" in node:
+            return self._array(node, like, name, strict)
+        if "items" in node:
+            items = (self._value(item, None, name, False) for item in node["items"])
+            return np.fromiter(items, object).reshape(node["shape"])
+        if "masked" in node:
+            return np.ma.array(**self._named(node["masked"], {}, name, False, None))
+        if "table" in node:
+            columns = self._value(node["table"], None, name, False)
+            return pd.DataFrame(columns).astype(dict(zip(columns, node["dtypes"], strict=True)))
+        if "dict" in node:
+            nodes = {self._value(key, None, name, False): item for key, item in node["dict"]}
+            return self._named(nodes, like if isinstance(like, Mapping) else {}, name, strict, like)
+        if "code" in node:
+            if like is None:
+                raise self._mismatch(name, f"the code {node['code']!r}", "none")
+            if node["code"] not in {name_of(like), str(like)}:
+                warn(
+                    f"{self._path} was saved with {node['code']!r} as {name!r}, and like= has "
+                    f"{name_of(like)!r}. Code is not stored, so that of like= is used."
+                )
+            return like
+        if "result" in node:
+            fields = self._named(node["fields"], {}, name, False, like)
+            return assembled(self._results[node["result"]], fields)
+        if "object" in node:
+            return self._object(node, like, name)
+        (kind,) = (SEQUENCES[key] for key in node.keys() & SEQUENCES)
+        templates = dict(enumerate(like)) if type(like) in {list, tuple} else {}
+        nodes = dict(enumerate(node[kind.__name__]))
+        return kind(self._named(nodes, templates, name, strict, like).values())
+
+    def _named(
+        self,
+        nodes: Mapping[Any, Any],
+        like: Mapping[Any, Any],
+        name: str,
+        strict: bool,
+        fallback: Any,
+    ) -> dict[Any, Any]:
+        """Outside objects, a template that is not itself a container serves for every item."""
+        if missing := [key for key, part in like.items() if key not in nodes and _has_arrays(part)]:
+            raise self._mismatch(name, listing(nodes), f"also {listing(missing)}")
+        fallback = None if strict or like or _is_array(fallback) else fallback
+        return {
+            key: self._value(node, like.get(key, fallback), joined(name, key), strict)
+            for key, node in nodes.items()
+        }
+
+    def _object(self, node: dict[str, Any], like: Any, name: str) -> Any:
+        if type(like) in self._results.values():  # A fit stands for its model.
+            like = getattr(like, "model", like)
+        if like is None and self._like is None:
+            raise WorkbenchError(
+                f"{self._path} holds a {node['object']}, whose code is never stored. Pass like=, "
+                "with one that was made the same way. like=dict gives its bare arrays by name."
+            )
+        if (
+            isinstance(like, dict)
+            or type(like) in SEQUENCES.values()
+            or not (parts := parts_of(like))
+        ):
+            raise self._mismatch(name, f"a {node['object']}", _described(like))
+        # A field that another version of the class lacks can be left out, if it holds no array.
+        fields = self._named(node["fields"], parts.named, name, True, None)
+        fields = {key: fields.get(key, part) for key, part in parts.named.items()}
+        for field in dataclasses.fields(like) if dataclasses.is_dataclass(like) else ():
+            saved, given = fields.get(field.name), parts.named.get(field.name)
+            if (label := field.metadata.get("must_match")) and set(saved or ()) != set(given or ()):
+                raise self._mismatch(joined(name, label), str(saved), str(given))
+        return parts.rebuild(fields)
+
+    def _array(self, node: dict[str, Any], like: Any, name: str, strict: bool) -> Any:
+        array = from_tensor(self._tensors[node["tensor"]], node)
+        is_number = isinstance(like, int | float | complex)
+        if (strict or _is_array(like)) and not (
+            (_is_array(like) or is_number) and np.shape(like) == array.shape
+        ):
+            raise self._mismatch(name, _described(array), _described(like))
+        if not (strict and node.get("jax")):
+            return array
+        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            raise WorkbenchError(
+                f"{self._path} holds {name!r} as {array.dtype}, which JAX would cut to 32 bits. "
+                f"Turn on {ENABLE_FLOAT64}, or take the bare arrays with like=dict."
+            )
+        return jax.device_put(array)
+
+    def _mismatch(self, name: str, saved: str, given: str) -> WorkbenchError:
+        return WorkbenchError(
+            f"{self._path} does not match like={f' at {name!r}' * bool(name)}: the file has "
+            f"{saved}, and like= has {given}. Make like= as the saved value was made."
+        )
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct)
+
+
+def _has_arrays(value: Any) -> bool:
+    return any(map(_is_array, jax.tree.leaves(value)))
+
+
+def _described(value: Any) -> str:
+    if _is_array(value):
+        return f"an array of shape {value.shape}"
+    return "nothing" if value is None else f"a {type(value).__name__}"

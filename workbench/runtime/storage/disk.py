@@ -1,0 +1,82 @@
+"""Open files with clear errors, and replace them so that a path always holds a whole one."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from workbench.runtime.errors import FileError, MissingFileError, WorkbenchError
+
+PARTIAL = ".partial"
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise WorkbenchError(f"The path must be a string or a Path, got {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise MissingFileError(f"There is no file {path.absolute()}.") from None
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is whole and on the disk."""
+    with _staged(path) as temporary, temporary.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def duplicate(source: Path, path: Path) -> None:
+    try:
+        with _staged(path) as temporary:
+            os.link(source.resolve(), temporary)
+    except FileError:  # Not every file system has links.
+        with reading(source) as old, replacing(path) as new:
+            shutil.copyfileobj(old, new)
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    target = path.resolve()  # A link stays a link.
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(8)}{PARTIAL}")
+    if target.exists() and not target.is_file():
+        raise FileError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+    try:
+        new_folders = [folder for folder in target.parents if not folder.exists()]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with suppress(OSError):
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+        for entry in [target, *new_folders]:
+            _flush_folder(entry.parent)
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {path}: {error.strerror or error}. Any file there is unchanged."
+        ) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _flush_folder(folder: Path) -> None:
+    """Or a power cut could undo the new name. Some systems have no such call."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,124 @@
+"""Describe a value as a JSON tree, and set its arrays aside by name."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.storage.arrays import to_tensor
+from workbench.runtime.storage.header import METADATA
+from workbench.runtime.storage.objects import name_of, parts_of
+
+SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+
+
+class Encoder:
+    def __init__(self, results: Mapping[str, type]) -> None:
+        """`results` are the classes that a reader knows by name, and so needs no template of."""
+        self.tensors: dict[str, np.ndarray] = {}
+        self._results = {kind: name for name, kind in results.items()}
+        self._seen: dict[int, tuple[Any, int]] = {}
+
+    def node(self, value: Any, name: str = "", within: str = "") -> Any:
+        """`within` is "object" or "result" inside of one. Only an object may hold code."""
+        if isinstance(value, jax.core.Tracer):
+            raise WorkbenchError(f"{_called(name)} is being traced. Save it outside jit and grad.")
+        if isinstance(value, np.ma.MaskedArray):
+            parts = {"data": value.data, "mask": np.ma.getmaskarray(value)}
+            return {"masked": self._named(parts, name, within)}
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return self._once(value, name, within)
+        if isinstance(value, Enum) and within == "object":
+            return {"code": str(value)}
+        if value is None or isinstance(value, bool | int | str):
+            return value
+        if isinstance(value, float | complex):  # JSON has no NaN or infinity.
+            return {"float" if isinstance(value, float) else "complex": repr(value)}
+        if isinstance(value, Mapping):
+            pairs = value.items()
+            return {
+                "dict": [
+                    [self.node(key, joined(name, "key")), self.node(x, joined(name, key), within)]
+                    for key, x in pairs
+                ]
+            }
+        if type(value) in SEQUENCES.values():
+            items = [self.node(x, joined(name, i), within) for i, x in enumerate(value)]
+            return {type(value).__name__: items}
+        if isinstance(value, pd.DataFrame):
+            return self._table(value, name)
+        return self._once(value, name, within)
+
+    def _once(self, value: Any, name: str, within: str) -> Any:
+        """A result may show one array or network in two places. It is stored in the first."""
+        if within == "result" and id(value) in self._seen:
+            return {"same": self._seen[id(value)][1]}
+        is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
+        node = self._array(value, name) if is_array else self._object(value, name, within)
+        if "code" not in node and (within == "result" or not is_array):
+            node["id"] = self._seen.setdefault(id(value), (value, len(self._seen)))[1]
+        return node
+
+    def _array(self, value: Any, name: str) -> dict[str, Any]:
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return {"items": self.node(list(value.ravel()), name)["list"], "shape": value.shape}
+        if (found := to_tensor(value)) is None:
+            raise WorkbenchError(
+                f"{_called(name)} has the dtype {value.dtype}, which has no form here."
+            )
+        name = name.encode(errors="replace").decode() or "value"
+        while name in self.tensors or name == METADATA:
+            name += "'"
+        self.tensors[name] = found[0]
+        return {"tensor": name} | found[1]
+
+    def _object(self, value: Any, name: str, within: str) -> dict[str, Any]:
+        parts = parts_of(value)
+        if parts and type(value) in self._results and within != "object":
+            fields = self._named(parts.named, name, "result")
+            return {"result": self._results[type(value)], "fields": fields}
+        if parts:
+            return {
+                "object": type(value).__name__,
+                "fields": self._named(parts.named, name, "object"),
+            }
+        if within == "object" and (isinstance(value, type) or not hasattr(value, "__array__")):
+            return {"code": name_of(value)}
+        fix = (
+            "Convert it with numpy.asarray." if hasattr(value, "__array__") else _WHAT_CAN_BE_SAVED
+        )
+        raise WorkbenchError(
+            f"{_called(name)} is a {type(value).__name__}, which cannot be saved. {fix}"
+        )
+
+    def _table(self, frame: pd.DataFrame, name: str) -> Any:
+        plain = all(isinstance(dtype, np.dtype | pd.StringDtype) for dtype in frame.dtypes)
+        if not (
+            plain and frame.columns.is_unique and frame.index.equals(pd.RangeIndex(len(frame)))
+        ):
+            raise WorkbenchError(
+                f"{_called(name)} is a table with an index, repeated names or special columns. "
+                "Call reset_index, and save any special column as an array."
+            )
+        columns = {column: frame[column].to_numpy() for column in frame}
+        return {"table": self.node(columns, name), "dtypes": list(map(str, frame.dtypes))}
+
+    def _named(self, parts: Mapping[str, Any], name: str, within: str) -> dict[str, Any]:
+        return {key: self.node(part, joined(name, key), within) for key, part in parts.items()}
+
+
+_WHAT_CAN_BE_SAVED = (
+    "Files hold no code: only arrays, numbers, text, dicts, lists, Equinox modules and results."
+)
+
+
+def joined(name: str, key: Any) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def _called(name: str) -> str:
+    return repr(name) if name else "The value"
