@@ -16,9 +16,11 @@ from workbench.runtime.memory import measured, release_unused, resident_bytes
 from workbench.ude import examples
 
 
-class Estimates(list):
+class Estimate:
+    largest = 0
+
     def planned(self, estimate, budget):
-        self.append(estimate)
+        self.largest = max(self.largest, estimate)
 
     warned = compile_started = compile_ended = lambda *_: None
 
@@ -89,11 +91,11 @@ RUN_TWICE = {fit_weights, tensor, tensor_gradient, contract}
 
 
 def estimate_and_rise(job, size):
-    with watched_by(estimates := Estimates()):
+    with watched_by(estimate := Estimate()):
         work = job(size)
         if job in RUN_TWICE:
             jax.block_until_ready(work())
-        return measured(lambda: jax.block_until_ready(work()))[1], max(estimates)
+        return measured(lambda: jax.block_until_ready(work()))[1], estimate.largest
 
 
 def redefinitions(count):

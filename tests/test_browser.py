@@ -214,3 +214,16 @@ def test_the_ensemble_notebook_follows_its_controls(page):
     panel_cell.get_by_label("Solver").select_option(label="Bosh3")
     panel_cell.locator("button.jupyter-button", has_text="Run").click()
     expect(panel_cell).to_contain_text("1 member, 0 failed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", ["04_files_and_checkpoints"])
+def test_the_files_notebook_finds_damage_and_resumes(page):
+    cells = page.locator(".jp-CodeCell")
+    run_all(page)
+    expect(cells.last).to_contain_text("bit for bit the same: True")
+    expect(cells.filter(has_text="wb.verify")).to_contain_text("2 damaged, 200 good")
+    expect(page.locator(".jp-OutputArea img")).to_have_count(2)
+    expect_no_errors(page)
+    screenshot(cells.filter(has_text="running mean"), "statistics")
+    screenshot(cells.filter(has_text="wb.verify"), "verify")

@@ -330,7 +330,7 @@ def test_the_checksum_is_as_the_manual_says(path):
 def test_a_folder_is_sorted_into_good_and_damaged(tmp_path):
     for name in ("good.safetensors", "deep/cut.safetensors", "other.ckpt"):
         wb.save(tmp_path / name, SMALL)
-    os.truncate(tmp_path / "deep/cut.safetensors", 500)
+    os.truncate(tmp_path / "deep/cut.safetensors", 430)
     (tmp_path / "notes.txt").write_text("hello")
     report = wb.verify(tmp_path)
     assert [file.name for file in report.good] == ["good.safetensors", "other.ckpt"]

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +118,40 @@ def test_a_refused_fit_names_a_setting_that_would_fit(width, series, limit, advi
 def test_data_too_large_for_the_budget_are_refused_first():
     with pytest.raises(wb.MemoryLimitError, match="Laying out 160 samples"):
         fit(decay_model(wb.Param(1)), decay_data(), memory_limit=1000)
+
+
+def measure(job, size):
+    script = Path(__file__).with_name("measure_memory.py")
+    done = subprocess.run([sys.executable, script, job, str(size)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [int(number) for number in done.stdout.split()]
+
+
+# The two sizes of a job need about 130 MB and ten times that.
+SIZES = {
+    "fit_series": [13_000, 150_000],
+    "fit_by_adam": [15_000, 170_000],
+    "solve": [100_000, 1_800_000],
+    "tensor": [70, 127],
+    "tensor_gradient": [68, 127],
+    "contract": [20_000, 102_400],
+    "fit_weights": [500],
+    "predict": [12_000],
+    "solve_gradient": [16_000],
+}
+
+
+@linux
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "size"), [(job, n) for job, sizes in SIZES.items() for n in sizes])
+def test_an_estimate_is_near_the_measured_rise(job, size):
+    rise, estimate = measure(job, size)
+    assert rise > 100e6
+    assert 0.8 < estimate / rise < 2
+
+
+@linux
+@pytest.mark.slow
+def test_memory_levels_off_over_50_redefinitions_of_a_model():
+    held = measure("redefinitions", 50)
+    assert held[-1] - held[-21] < 0.25 * (held[10] - held[0])

@@ -26,7 +26,8 @@ class Footprint(NamedTuple):
         basis = self.product.basis
         tables = self.nodes * (basis.polar_rows + 8 * len(basis.orders))
         tables += 4 * len(basis.ms) * self.turns
-        copies = load.members * 2**load.derivatives
+        # A derivative doubles the arrays, though some are freed before their doubles are made.
+        copies = load.members * 1.75**load.derivatives
         return working_dtype().itemsize * copies * (numbers + tables)
 
     def dense(self, side: int, share: bool, rows_at_once: int = 1) -> float:
@@ -53,5 +54,5 @@ class Footprint(NamedTuple):
 
     def fields(self) -> float:
         legs, basis = len(self.product.conjugated), self.product.basis
-        terms = self.parts * self.nodes * (len(basis.polar_row) + legs * len(basis.ms))
+        terms = self.parts * self.nodes * (2 * len(basis.polar_row) + legs * len(basis.ms))
         return terms + (1 if basis.real else 2) * (legs + 1) * self.nodes * self.turns

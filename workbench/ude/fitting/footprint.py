@@ -122,7 +122,7 @@ def lanes_to_predict(budget: Budget, problem: Problem) -> int:
 
 
 def _beside_data(model: UDE, data: Dataset, validate: Dataset | None) -> float:
-    """The targets, the states and the grid, at every sample."""
+    """The targets, the states, and the grid with its temporaries, at every sample."""
     measured = sum(values[0].size for values in data.observed.values())
-    each = measured + size_of(model.states) + 4 * len(data.inputs) + 4
+    each = measured + size_of(model.states) + 4 * len(data.inputs) + 8
     return 8 * each * (len(data.t) + (len(validate.t) if validate else 0))

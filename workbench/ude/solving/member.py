@@ -8,6 +8,7 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 
+from workbench.runtime.compilation import recent_jit
 from workbench.ude.neural import with_fields
 from workbench.ude.solution import Ending
 from workbench.ude.solving.batch import Member
@@ -20,6 +21,8 @@ from workbench.ude.solving.unrolled import Unrolled
 _STIFFNESS = 30
 # Blowing up: a state doubles within this share of the time that has passed.
 _SUDDEN = 1e-3
+# Without its own jit, whose cache would hold on to every model.
+_diffeqsolve = getattr(diffrax.diffeqsolve, "__wrapped__", diffrax.diffeqsolve)
 
 
 class Outcome(NamedTuple):
@@ -30,6 +33,7 @@ class Outcome(NamedTuple):
     """The time reached, counted from the first."""
 
 
+@recent_jit
 def solve_member(functions: Functions, options: Options, member: Member) -> Outcome:
     """Not to be differentiated."""
     dynamics = Dynamics(functions, member)
@@ -85,7 +89,7 @@ def _integrate(
     terms: Any = diffrax.ODETerm(slope)
     if options.two_terms:
         terms = diffrax.MultiTerm(diffrax.ODETerm(_no_slope), terms)
-    return diffrax.diffeqsolve(
+    return _diffeqsolve(
         terms,
         Unrolled.if_possible(options.solver),
         zero,
