@@ -23,7 +23,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: benchmark-harvester benchmark-sphere benchmark-ensemble
+benchmark: benchmark-harvester benchmark-sphere benchmark-ensemble benchmark-deconvolve
 
 benchmark-%: install
 	$(BIN)/python benchmarks/$*.py

@@ -86,8 +86,13 @@ def contract(harmonics):
     return lambda: jax.grad(lambda t: kernel.sum(field(t)))(1.5)
 
 
+def deconvolve(side):
+    image = np.random.default_rng(0).poisson(100, (side, side))
+    return lambda: wb.deconvolve(image, wb.imaging.gaussian_psf(2), max_steps=2, progress=False)
+
+
 # Estimates leave out compilation. The other jobs compile as they are set up.
-RUN_TWICE = {fit_weights, tensor, tensor_gradient, contract}
+RUN_TWICE = {deconvolve, fit_weights, tensor, tensor_gradient, contract}
 
 
 def estimate_and_rise(job, size):

@@ -227,3 +227,26 @@ def test_the_files_notebook_finds_damage_and_resumes(page):
     expect_no_errors(page)
     screenshot(cells.filter(has_text="running mean"), "statistics")
     screenshot(cells.filter(has_text="wb.verify"), "verify")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", ["05_deconvolve"])
+def test_the_deconvolution_notebook_follows_its_controls(page):
+    cells = page.locator(".jp-CodeCell")
+    panel_cell, compared = (cells.filter(has_text=x) for x in ("deconvolve_panel(", "ui.compare("))
+    run_all(page)
+    expect(cells.last).to_contain_text(re.compile(r"deconvolved +0\.\d"))
+    expect(panel_cell.get_by_alt_text("The present estimate")).to_be_visible()
+    expect_no_errors(page)
+    screenshot(panel_cell, "deconvolve")
+
+    before = compared.locator("img").get_attribute("src")
+    screenshot(compared, "compare")
+    compared.get_by_role("slider").first.press("Home")
+    expect(compared.locator("img")).not_to_have_attribute("src", before)
+
+    panel_cell.get_by_label("Regulariser").select_option(label="total-variation")
+    panel_cell.get_by_role("slider").first.press("ArrowRight")
+    expect(panel_cell).to_contain_text("wait for Run")
+    panel_cell.locator("button.jupyter-button", has_text="Run").click()
+    expect(panel_cell).to_contain_text("Out of steps")

@@ -205,10 +205,66 @@ def test_an_explicit_solver_says_that_robertson_looks_stiff(x64):
     assert 0 < failure.time < 400
 
 
-@pytest.mark.parametrize("atol", [None, {"a": 1e-10, "b": 1e-14, "c": 1e-10}])
-def test_an_implicit_solver_solves_robertson(atol, float64):
-    y = wb.solve(robertson_model(), {}, [0, 40], solver=diffrax.Kvaerno5(), atol=atol).y
-    np.testing.assert_allclose([y[name][0, -1] for name in "abc"], ROBERTSON_AT_40, rtol=1e-6)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"solver": diffrax.Kvaerno5()},
+        pytest.param({"solver": diffrax.KenCarp4()}, marks=pytest.mark.slow),
+        pytest.param(
+            {"solver": diffrax.Kvaerno5(), "atol": {"a": 1e-10, "b": 1e-14, "c": 1e-10}},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_an_implicit_solver_solves_robertson(options, x64):
+    y = wb.solve(robertson_model(), {}, [0, 40], **options).y
+    found = [y[name][0, -1] for name in "abc"]
+    np.testing.assert_allclose(found, ROBERTSON_AT_40, rtol=1e-6 if x64 else 1e-4)
+
+
+def test_an_implicit_solver_follows_a_stiff_forced_system_in_float32():
+    model = wb.UDE(lambda t, y, u, p: {"x": -1e4 * (y.x - jnp.cos(t))}, ["x"])
+    found = wb.solve(model, {"x": 0}, [0, 100], solver=diffrax.Kvaerno5()).y["x"][0, -1]
+    assert float(found) == pytest.approx(np.cos(100) + 1e-4 * np.sin(100), rel=1e-4)
+
+
+def test_a_slow_decay_is_followed_long_after_its_quick_start():
+    starts, ends = np.array([1e3, 10, 1]), np.array([100, 1e3, 1e5])
+    model = wb.UDE(lambda t, y, u, p: {"x": -(y.x**2)}, ["x"])
+    found = wb.solve(model, {"x": starts}, np.outer(ends, [0, 1])).y["x"][:, -1]
+    np.testing.assert_allclose(found, 1 / (1 / starts + ends), rtol=1e-3)
+
+
+def test_derivatives_in_the_times_leave_a_jump_where_it_is():
+    def final(t):
+        options = {"interpolation": "hold", "adjoint": diffrax.ForwardMode()}
+        inputs, model = {"drive": ([0, 1], [0, 3])}, wb.UDE(lag, ["x"], {"k": 1})
+        return wb.solve(model, {"x": 2}, t, inputs=inputs, **options).y["x"][0, -1]
+
+    def exact(t):
+        return 2 * jnp.exp(t[0] - t[1]) + 3 * (1 - jnp.exp(1 - t[1]))
+
+    t = jnp.array([0.5, 1.5])
+    np.testing.assert_allclose(jax.jacfwd(final)(t), jax.grad(exact)(t), rtol=1e-3)
+
+
+def test_a_pulse_that_rounding_would_blur_is_pointed_out():
+    inputs = {"drive": ([0, 1e4, 1e4 + 0.1], [0, 30, 0])}
+    with pytest.warns(wb.WorkbenchWarning, match="float32 blurs"):
+        wb.solve(
+            wb.UDE(lag, ["x"], {"k": 0.1}),
+            {"x": 0},
+            [0, 1.1e4],
+            inputs=inputs,
+            interpolation="hold",
+        )
+
+
+def test_equations_may_hold_a_while_loop():
+    def halved(t, y, u, p):
+        return {"x": jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, 6 + 0 * y.x)}
+
+    assert float(wb.solve(wb.UDE(halved, ["x"]), {"x": 0}, T).y["x"][0, -1]) == pytest.approx(0.75)
 
 
 @pytest.mark.slow

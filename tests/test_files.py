@@ -1,6 +1,8 @@
 """Saving, loading and verifying."""
 
+import collections
 import errno
+import functools
 import hashlib
 import json
 import os
@@ -8,6 +10,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import equinox as eqx
@@ -180,6 +183,48 @@ def test_a_template_that_does_not_match_is_refused(like, message, path):
         again(path, drag_model(), like=like)
 
 
+class Holder(eqx.Module):
+    part: object
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: slice(n, 9),
+        lambda n: functools.partial(jax.nn.leaky_relu, negative_slope=n),
+        lambda n: types.SimpleNamespace(mean=np.full(2, n)),
+        lambda n: collections.OrderedDict(b=jnp.asarray(n + 0.5), a=n),
+    ],
+)
+def test_numbers_in_a_field_that_is_no_module_come_from_the_file(make, path):
+    assert repr(again(path, Holder(make(1)), like=Holder(make(2))).part) == repr(make(1))
+
+
+@pytest.mark.parametrize(
+    ("saved", "like"),
+    [
+        (eqx.nn.LayerNorm(3), eqx.nn.RMSNorm(3)),
+        (eqx.nn.Sequential([]), eqx.nn.Sequential([eqx.nn.Lambda(jnp.tanh)])),
+    ],
+)
+def test_another_kind_of_layer_is_refused(saved, like, path):
+    with pytest.raises(wb.WorkbenchError, match="does not match like="):
+        again(path, saved, like=like)
+
+
+def test_a_filtered_module_gets_its_functions_back(path):
+    saved, like = (eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(seed)) for seed in (0, 1))
+    assert eqx.tree_equal(again(path, eqx.filter(saved, eqx.is_array), like=like), saved)
+
+
+def test_a_table_keeps_its_missing_values(path):
+    columns = {
+        "a": pd.Series(["x", None], dtype=object),
+        "b": pd.Series(["x", None], dtype="string"),
+    }
+    pd.testing.assert_frame_equal(again(path, pd.DataFrame(columns)), pd.DataFrame(columns))
+
+
 def test_other_code_in_the_template_is_pointed_out(path):
     with pytest.warns(wb.WorkbenchWarning, match="'tanh'.*'relu'"):
         again(path, drag_model(), like=drag_model(activation=jax.nn.relu))
@@ -331,7 +376,7 @@ def test_a_folder_is_sorted_into_good_and_damaged(tmp_path):
     for name in ("good.safetensors", "deep/cut.safetensors", "other.ckpt"):
         wb.save(tmp_path / name, SMALL)
     os.truncate(tmp_path / "deep/cut.safetensors", 430)
-    (tmp_path / "notes.txt").write_text("hello")
+    (tmp_path / "notes.txt").write_text("Runs of the week")
     report = wb.verify(tmp_path)
     assert [file.name for file in report.good] == ["good.safetensors", "other.ckpt"]
     assert "cut short" in report.damaged[tmp_path / "deep/cut.safetensors"]

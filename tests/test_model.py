@@ -1,5 +1,6 @@
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -127,3 +128,14 @@ def test_nan_at_the_start_of_one_series_in_many_names_that_series():
 def test_a_fit_that_cannot_work_is_refused(model, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         fit(model, decay_data(), **options)
+
+
+def test_a_table_inside_a_jitted_function_is_part_of_the_equations():
+    def rhs(t, y, u, p):
+        return {"x": -p.k * gain(t) * y.x}
+
+    for level in (1.0, 10.0):
+        table = np.full(2, level)
+        gain = jax.jit(lambda t, table=table: jnp.interp(t, np.array([0.0, 2]), table))
+        found = fit(wb.UDE(rhs, ["x"], {"k": wb.Param(1)}), decay_data())
+        assert found.params["k"] == pytest.approx(2 / level, rel=1e-3)

@@ -140,6 +140,8 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(path):
             {"model": wb.UDE(lambda t, y, u, p: {"x": -p.k * y.x**2}, ["x"], {"k": wb.Param(1)})},
             "other equations",
         ),
+        ({"model": decay_model(wb.Param(1, per_series=True))}, "another model"),
+        ({"max_steps": 1}, "has taken 2 steps"),
         ({"seed": 1}, r"another seed \(0, not 1\)"),
         ({"method": optax.sgd(0.03, momentum=0.9)}, "another optimiser"),
     ],

@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from workbench import sphere
+from workbench import imaging, sphere
 from workbench.data.dataset import Dataset
 from workbench.data.table import read_table
 from workbench.files import load, save
+from workbench.imaging.deconvolve import deconvolve
 from workbench.runtime.errors import (
     CorruptFileError,
     DataError,
@@ -39,7 +40,9 @@ __all__ = [
     "Solution",
     "WorkbenchError",
     "WorkbenchWarning",
+    "deconvolve",
     "fit",
+    "imaging",
     "load",
     "predict",
     "read_table",

@@ -3,6 +3,8 @@
 from typing import Any
 
 from workbench.data.dataset import Dataset
+from workbench.imaging.phantoms import Phantom
+from workbench.imaging.result import Deconvolution
 from workbench.runtime.errors import WorkbenchError, listing
 from workbench.runtime.memory import MemoryLimit
 from workbench.runtime.minimise import Minimum
@@ -17,9 +19,11 @@ from workbench.ude.solution import Failure, Solution
 # These names, and each class's field names, are part of the file format.
 RESULTS: dict[str, type] = {
     "Dataset": Dataset,
+    "Deconvolution": Deconvolution,
     "Failure": Failure,
     "Fit": Fit,
     "Minimum": Minimum,
+    "Phantom": Phantom,
     "Quadrature": Quadrature,
     "Scaled": Scaled,
     "Solution": Solution,

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -12,7 +13,20 @@ from workbench.runtime.errors import WorkbenchError
 
 # One object each, since a new one would be compiled again. The caller sets the step length.
 ADAM = optax.adam(1.0)
-_LBFGS = optax.scale_by_lbfgs(memory_size=50)
+lbfgs_rule = functools.cache(optax.scale_by_lbfgs)
+_LBFGS = lbfgs_rule(50)
+
+
+def lbfgs_direction(pairs: int, state: Any, position: Any, gradient: Any) -> tuple[jax.Array, Any]:
+    """For compiled code. With no curvature to go by, it is a unit step down the gradient."""
+    curvature = jnp.vdot(position - state.params, gradient - state.updates, precision="highest")
+    usable = (state.count > 0) & (curvature > 0)
+    # Optax would keep a pair that bends the wrong way, but ignores one of zeros.
+    state = state._replace(
+        count=jnp.maximum(state.count, 1), updates=jnp.where(usable, state.updates, gradient)
+    )
+    scaled, state = lbfgs_rule(pairs).update(gradient, state, position)
+    return -scaled, state
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -3,13 +3,15 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import optax
 
 from workbench.data.dataset import Dataset
+from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget, MemoryLimit
-from workbench.runtime.progress import Job, Progress, Stop, run
+from workbench.runtime.progress import Job, Progress, run
+from workbench.runtime.stepping import stepped
 from workbench.ude.fitting.checks import (
     check_data,
     check_options,
@@ -127,31 +129,35 @@ def fit_job(
     if saved:
         began -= saved["record"]["_history"]["seconds"].iloc[-1]
         restore(record, saved)
+        if record.steps > limit:
+            raise WorkbenchError(
+                f"{checkpoint} has taken {record.steps:,} steps, and max_steps is {limit:,}. "
+                "Raise it, or name another checkpoint."
+            )
     del saved
+    return (yield from stepped(_Fitting(record, limit, max_steps is None), began, file))
 
-    status = Status.OUT_OF_STEPS
-    while record.steps < limit:
-        if (step := schedule.step()) is None:
-            status = schedule.descent.status
-            break
-        progress = record.add(step, began)
-        if file and file.due:
-            file.write(record.so_far(), capture(record))
-        paused = time.perf_counter()
-        try:
-            yield progress
-        except Stop:
-            status = Status.STOPPED
-            break
-        except GeneratorExit:  # An interrupt, or an error in a callback.
-            if file:
-                file.write(record.so_far(), capture(record))
-            raise
-        began += time.perf_counter() - paused
-    state = file and capture(record, copied=True)  # Finishing changes it.
-    if status == Status.OUT_OF_STEPS and max_steps is None:
-        record.warn(["The fit ran out of steps. Raise max_steps, or fit its model again."])
-    result = record.result(status)
-    if file:
-        file.write(result, state)
-    return result
+
+class _Fitting(NamedTuple):
+    record: Record
+    limit: int
+    limit_is_ours: bool
+
+    def step(self, began: float) -> Progress | None:
+        step = self.record.schedule.step() if self.record.steps < self.limit else None
+        return None if step is None else self.record.add(step, began)
+
+    def so_far(self) -> Fit:
+        return self.record.so_far()
+
+    def capture(self, last: bool) -> Any:
+        return capture(self.record, copied=last)
+
+    def result(self, stopped: bool) -> Fit:
+        if stopped or self.record.steps < self.limit:
+            return self.record.result(
+                Status.STOPPED if stopped else self.record.schedule.descent.status
+            )
+        if self.limit_is_ours:
+            self.record.warn(["The fit ran out of steps. Raise max_steps, or fit its model again."])
+        return self.record.result(Status.OUT_OF_STEPS)

@@ -22,18 +22,21 @@ class Ending(IntEnum):
     UNRESOLVED = 3
     BLOWN_UP = 4
     STIFF = 5
+    TOO_QUICK = 6
 
 
 _REASONS = {
     Ending.NOT_FINITE: "the solution stopped being finite. Look for NaN in its start, for a "
     "blow-up, or for a square root, logarithm or division whose argument reaches zero. Guard "
     "that, as in jnp.sqrt(jnp.maximum(y.x, 1e-12)).",
-    Ending.OUT_OF_STEPS: "the solver ran out of steps. Raise max_steps or loosen rtol, and "
-    "smooth any jump in the equations that the solution slides along.",
+    Ending.OUT_OF_STEPS: "the solver ran out of steps. Raise max_steps, loosen rtol or use "
+    "float64, and smooth any jump in the equations that the solution slides along.",
     Ending.UNRESOLVED: "ever smaller steps gave different answers. The equations may be "
     "chaotic: predict a shorter window.",
     Ending.BLOWN_UP: "the solution blew up. End t before that, or check the start and the signs "
-    "in the equations. If the true solution is bounded, tighten rtol and atol.",
+    "in the equations. If the true solution is bounded, use float64 or a tighter atol.",
+    Ending.TOO_QUICK: "it needs steps that are shorter than the clock's precision there. Look for "
+    "a division by zero, or use float64 or a looser rtol.",
     Ending.STIFF: "the solver ran out of steps, and the problem looks stiff. Pass an implicit "
     "solver, such as solver=diffrax.Kvaerno5().",
 }

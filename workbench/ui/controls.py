@@ -15,3 +15,12 @@ def slider(label: str, choices: Iterable[Any], value: Any) -> widgets.SelectionS
     return widgets.SelectionSlider(
         description=label, options=options, index=ordered.index(value), continuous_update=False
     )
+
+
+def menu(label: str, choices: Iterable[Any], value: Any) -> widgets.Dropdown:
+    """Over `choices` and `value`, which may be a function or an object of the user's."""
+    options = [(str(choice).lower(), choice) for choice in choices]
+    if value not in [choice for _, choice in options]:
+        options.append((value if isinstance(value, str) else "your own", value))
+    index = [choice for _, choice in options].index(value)
+    return widgets.Dropdown(description=label, options=options, index=index)

@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import ipywidgets as widgets
 import numpy as np
 
 from workbench.data.dataset import Dataset
@@ -15,7 +14,7 @@ from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
 from workbench.ude.model import UDE, networks, require_model, with_params
 from workbench.ude.neural import rebuilt
 from workbench.ude.result import Fit
-from workbench.ui.controls import ROUND_NUMBERS, slider
+from workbench.ui.controls import ROUND_NUMBERS, menu, slider
 from workbench.ui.panel import Panel
 
 _LEARNING_RATES = [number / 1e4 for number in ROUND_NUMBERS[:12]]
@@ -37,18 +36,13 @@ def fit_panel(model: UDE, data: Dataset, **options: Any) -> Panel:
     first_rate = positive_number(
         "learning_rate", options.pop("learning_rate", None) or LEARNING_RATE
     )
-    methods: list[tuple[str, Any]] = [(name, name) for name in METHODS]
-    if first_method not in METHODS:
-        methods.append(
-            (first_method if isinstance(first_method, str) else "your optimiser", first_method)
-        )
     batches = [2**power for power in range(2, 11) if 2**power < len(data)]
     controls = {
         "series": slider("Series", [n for n in ROUND_NUMBERS if n < len(data)], len(data)),
         "batch_size": slider(
             "Minibatch", [None, *batches], first_batch and whole_number("batch_size", first_batch)
         ),
-        "method": widgets.Dropdown(description="Method", options=methods, value=first_method),
+        "method": menu("Method", METHODS, first_method),
         "learning_rate": slider("Learning rate", _LEARNING_RATES, first_rate),
     }
     widths = [network.width for network in networks(model).values() if network.depth]

@@ -16,7 +16,7 @@ from workbench.runtime.devices import with_current_settings
 from workbench.runtime.display import byte_size
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import COMPILER_BYTES
-from workbench.runtime.progress import Job
+from workbench.runtime.progress import Job, Progress
 from workbench.ui import cells
 from workbench.ui.chart import chart
 from workbench.ui.worker import Timeline, Worker
@@ -33,6 +33,7 @@ class Panel:
     Args:
         preview: Takes the values of the controls, and gives a line about the next run.
         show: Takes a run's result, and gives HTML to stand under the chart.
+        watch: Takes the latest progress, and gives HTML to stand there during the run.
         trains: If false, the job has no loss to chart.
     """
 
@@ -43,10 +44,13 @@ class Panel:
         *,
         preview: Callable[..., str] | None = None,
         show: Callable[[Any], str] | None = None,
+        watch: Callable[[Progress], str] | None = None,
         trains: bool = True,
     ) -> None:
         self.controls = dict(controls or {})
         self._preview, self._trains = preview, trains
+        self._watch = watch and with_current_settings(watch)
+        self._watched: tuple[Progress | None, str] = None, ""
         # A button's handler runs in another thread, outside this one's JAX contexts.
         self._new_worker = with_current_settings(lambda values: Worker(lambda: job(**values), show))
         self._previewed = with_current_settings(self._preview_line)
@@ -170,7 +174,9 @@ class Panel:
             self._status.value = f"{status}<br>{_memory(worker.timeline)}"
             self._chart.value = chart(worker.timeline, worker.seconds, self._trains)
             self._messages.value = _messages(worker)
-            self._outcome.value = worker.shown
+            if self._watch and (latest := worker.latest) and latest is not self._watched[0]:
+                self._watched = latest, self._watch(latest)
+            self._outcome.value = worker.shown or self._watched[1]
 
 
 def _button(label: str, icon: str, action: Callable[[], None], **style: str) -> widgets.Button:

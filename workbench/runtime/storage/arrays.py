@@ -17,6 +17,8 @@ def to_tensor(value: Any) -> tuple[np.ndarray, dict[str, Any]] | None:
     dtype = array.dtype
     if isinstance(value, np.generic):
         notes["scalar"] = True
+    if getattr(value, "weak_type", False) and not array.ndim:
+        notes["weak"] = True
     if dtype in DTYPES.values():
         return array, notes
     if dtype.hasobject or dtype.names or dtype.kind == "T" or dtype.char in "gG":

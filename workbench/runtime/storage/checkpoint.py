@@ -80,7 +80,7 @@ class Checkpoint:
         except FileError as error:
             if not self._written:  # Better now than after an hour.
                 raise
-            warn(f"{error} The job goes on, and will try again.")
+            warn(f"{error} The job goes on, without this checkpoint.")
         now = time.perf_counter()
         wait = min(max(now - self._began, 1) / 2, _LONGEST_WAIT_SECONDS)
         self._next = now + max(wait, _WORK_PER_SAVE * (now - started))

@@ -89,7 +89,8 @@ def read(path: Path, memory_limit: MemoryLimit = None, *, with_tensors: bool = T
 
 def is_ours(path: Path) -> bool:
     with disk.reading(path) as file:
-        return b'"workbench.' in file.read(256)
+        head = file.read(256)
+    return b'"workbench.' in head or (len(head) > 9 and _SIGNATURE.startswith(head[8:]))
 
 
 def _checked(path: Path, file: BinaryIO) -> tuple[Header, Any]:

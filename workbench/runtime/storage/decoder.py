@@ -1,10 +1,12 @@
 """Rebuild a value from its JSON tree and its tensors. Objects take their code from a template."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -39,6 +41,8 @@ class Decoder:
         if not isinstance(node, dict) or node.keys() & {"float", "complex"}:
             if strict and _has_arrays(like) and (node is None or not _is_array(like) or like.shape):
                 raise self._mismatch(name, "no array", _described(like))
+            if strict and node is None and callable(like):  # As `eqx.filter` leaves a module.
+                return like
             if isinstance(node, dict):
                 return float(node["float"]) if "float" in node else complex(node["complex"])
             return node
@@ -53,16 +57,25 @@ class Decoder:
         if "tensor" in node:
             return self._array(node, like, name, strict)
         if "items" in node:
-            items = (self._value(item, None, name, False) for item in node["items"])
-            return np.fromiter(items, object).reshape(node["shape"])
+            cells = (self._value(item, None, name, False) for item in node["items"])
+            return np.fromiter(cells, object).reshape(node["shape"])
         if "masked" in node:
             return np.ma.array(**self._named(node["masked"], {}, name, False, None))
         if "table" in node:
             columns = self._value(node["table"], None, name, False)
-            return pd.DataFrame(columns).astype(dict(zip(columns, node["dtypes"], strict=True)))
+            typed = zip(columns.items(), node["dtypes"], strict=True)
+            return pd.DataFrame({label: pd.Series(x, dtype=dtype) for (label, x), dtype in typed})
         if "dict" in node:
             nodes = {self._value(key, None, name, False): item for key, item in node["dict"]}
-            return self._named(nodes, like if isinstance(like, Mapping) else {}, name, strict, like)
+            items = self._named(
+                nodes, like if isinstance(like, Mapping) else {}, name, strict, like
+            )
+            if isinstance(like, dict) and type(like) is not dict:  # JAX tells an OrderedDict apart.
+                like = copy.copy(like)
+                like.clear()
+                like.update(items)
+                return like
+            return items
         if "code" in node:
             if like is None:
                 raise self._mismatch(name, f"the code {node['code']!r}", "none")
@@ -91,7 +104,7 @@ class Decoder:
         fallback: Any,
     ) -> dict[Any, Any]:
         """Outside objects, a template that is not itself a container serves for every item."""
-        if missing := [key for key, part in like.items() if key not in nodes and _has_arrays(part)]:
+        if missing := [key for key, part in like.items() if key not in nodes and _matters(part)]:
             raise self._mismatch(name, listing(nodes), f"also {listing(missing)}")
         fallback = None if strict or like or _is_array(fallback) else fallback
         return {
@@ -111,6 +124,13 @@ class Decoder:
             isinstance(like, dict)
             or type(like) in SEQUENCES.values()
             or not (parts := parts_of(like))
+        ):
+            raise self._mismatch(name, f"a {node['object']}", _described(like))
+        # The user's own class may have been renamed, but one of Equinox's has not.
+        renamed = node["object"] != type(like).__name__
+        if renamed and (
+            type(like).__module__.startswith("equinox")
+            or parts.named.keys() != node["fields"].keys()
         ):
             raise self._mismatch(name, f"a {node['object']}", _described(like))
         # A field that another version of the class lacks can be left out, if it holds no array.
@@ -136,6 +156,8 @@ class Decoder:
                 f"{self._path} holds {name!r} as {array.dtype}, which JAX would cut to 32 bits. "
                 f"Turn on {ENABLE_FLOAT64}, or take the bare arrays with like=dict."
             )
+        if node.get("weak") and (weak := jax.device_put(array.item())).dtype == array.dtype:
+            return weak
         return jax.device_put(array)
 
     def _mismatch(self, name: str, saved: str, given: str) -> WorkbenchError:
@@ -151,6 +173,11 @@ def _is_array(value: Any) -> bool:
 
 def _has_arrays(value: Any) -> bool:
     return any(map(_is_array, jax.tree.leaves(value)))
+
+
+def _matters(value: Any) -> bool:
+    """Whether leaving it out would change more than a setting."""
+    return _has_arrays(value) or isinstance(value, eqx.Module)
 
 
 def _described(value: Any) -> str:

@@ -24,6 +24,8 @@ def reading(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
+    except FileError:
+        raise
     except FileNotFoundError:
         raise MissingFileError(f"There is no file {path.absolute()}.") from None
     except OSError as error:

@@ -28,7 +28,8 @@ class Encoder:
         if isinstance(value, jax.core.Tracer):
             raise WorkbenchError(f"{_called(name)} is being traced. Save it outside jit and grad.")
         if isinstance(value, np.ma.MaskedArray):
-            parts = {"data": value.data, "mask": np.ma.getmaskarray(value)}
+            parts: dict[str, Any] = {"data": value.data, "mask": np.ma.getmaskarray(value)}
+            parts["fill_value"] = value.fill_value
             return {"masked": self._named(parts, name, within)}
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             return self._once(value, name, within)
@@ -104,7 +105,12 @@ class Encoder:
                 f"{_called(name)} is a table with an index, repeated names or special columns. "
                 "Call reset_index, and save any special column as an array."
             )
-        columns = {column: frame[column].to_numpy() for column in frame}
+        columns = {
+            label: column.to_numpy(na_value=None)
+            if isinstance(column.dtype, pd.StringDtype)
+            else column.to_numpy()
+            for label, column in frame.items()
+        }
         return {"table": self.node(columns, name), "dtypes": list(map(str, frame.dtypes))}
 
     def _named(self, parts: Mapping[str, Any], name: str, within: str) -> dict[str, Any]:

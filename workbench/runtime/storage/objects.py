@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -19,7 +20,15 @@ class Parts(NamedTuple):
 
 
 def parts_of(value: Any) -> Parts | None:
-    """None for what has no parts that JAX can see, such as a function."""
+    """None for what has no parts, such as a function."""
+    if isinstance(value, slice | range):
+        ends = {"start": value.start, "stop": value.stop, "step": value.step}
+        return Parts(ends, lambda new: type(value)(new["start"], new["stop"], new["step"]))
+    if isinstance(value, functools.partial):
+        bound = {"func": value.func, "args": value.args, "keywords": value.keywords}
+        return _unless_same(
+            value, bound, lambda x: type(value)(x["func"], *x["args"], **x["keywords"])
+        )
     if isinstance(value, eqx.nn.State):
         return _state_parts(value)
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -32,7 +41,7 @@ def parts_of(value: Any) -> Parts | None:
         return Parts(named, lambda named: _filled(copy.copy(value), named))
     children, structure = jax.tree.flatten_with_path(value, lambda part: part is not value)
     if value is None or (children and not children[0][0]):
-        return None
+        return _attribute_parts(value)
     named = {jax.tree_util.keystr(path, simple=True): child for path, child in children}
     return Parts(named, lambda new: jax.tree.unflatten(structure, [new[name] for name in named]))
 
@@ -43,9 +52,24 @@ def assembled(kind: Any, named: dict[str, Any]) -> Any:
 
 
 def name_of(code: Any) -> str:
-    while isinstance(code, functools.partial):
-        code = code.func
     return str(getattr(code, "__name__", type(code).__name__))
+
+
+def _attribute_parts(value: Any) -> Parts | None:
+    """An object that JAX cannot see into may still hold numbers, as a scaler does."""
+    if hasattr(value, "__name__") or hasattr(value, "__array__") or isinstance(value, Enum):
+        return None
+    named = {
+        name: part
+        for name, part in getattr(value, "__dict__", {}).items()
+        if all(eqx.is_array_like(x) or isinstance(x, str) for x in jax.tree.leaves(part))
+    }
+    return _unless_same(value, named, lambda new: _filled(copy.copy(value), new)) if named else None
+
+
+def _unless_same(value: Any, named: dict[str, Any], rebuild: Callable[[Any], Any]) -> Parts:
+    """JAX compares these by identity, so a needless copy would be compiled anew."""
+    return Parts(named, lambda new: value if eqx.tree_equal(new, named) else rebuild(new))
 
 
 def _filled(value: Any, named: dict[str, Any]) -> Any:

@@ -54,12 +54,14 @@ def verify(path: Any) -> Verification:
     if not path.is_dir():
         _check(path, report)
         return report
-    for file in sorted(file for file in path.rglob("*") if file.is_file()):
+    for file in sorted(file for file in path.rglob("*") if file.is_file() or not file.exists()):
         try:
             if file.suffix == ".safetensors" or (
                 file.suffix != disk.PARTIAL and container.is_ours(file)
             ):
                 _check(file, report)
+            elif file.stat().st_size < 10:
+                report.unchecked[file] = f"{file} is too short to tell what it was."
             else:
                 report.skipped.append(file)
         except NewerFileError as error:

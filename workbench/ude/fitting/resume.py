@@ -24,6 +24,7 @@ from workbench.ude.fitting.record import Record
 from workbench.ude.fitting.schedule import Stage, Undo
 from workbench.ude.fitting.sweep import Sweep
 from workbench.ude.fitting.windows import Windows
+from workbench.ude.neural import with_fields
 from workbench.ude.result import Fit
 
 # These classes, and the attributes in `_parts`, are stored by name. A change needs a migration.
@@ -43,14 +44,14 @@ def checkpoint_for(
     if isinstance(method, optax.GradientTransformation):
         options = {**options, "method": "optax"}
         code["another optimiser"] = _optimiser_digest(method, len(problem.unknowns.shared))
-    named = jax.tree.leaves_with_path(model)
-    numbers = {jax.tree_util.keystr(key): x for key, x in named if not callable(x)}
+    # The functions' names do not matter, since what they compute is compared.
+    numbers = with_fields(model, rhs=None, observe=None)
     identity = {
         "another kind of job": "fit",
         "another precision": working_dtype().name,
         "other data": _data_digest(problem.data),
         "other held-out data": _data_digest(validate),
-        "another model, or other starting values": digest_of([model.states, numbers], _TYPES),
+        "another model, or other starting values": digest_of(numbers, _TYPES),
         **{f"another {name}": str(value) for name, value in options.items()},
     }
     return Checkpoint(path, identity, code, _TYPES)
@@ -127,7 +128,7 @@ def _data_digest(data: Dataset | None) -> str:
 def _optimiser_digest(optimiser: optax.GradientTransformation, size: int) -> str:
     def step(x: jax.Array) -> Any:
         update = optax.with_extra_args_support(optimiser).update
-        return update(x, optimiser.init(x), x, value=x[0], grad=x)
+        return update(x, optimiser.init(x), x, value=x.sum(), grad=x)
 
     try:
         return program_digest(jax.make_jaxpr(step)(np.zeros(size)), portable=True)

@@ -10,10 +10,14 @@ import numpy as np
 from workbench.data.arrays import named
 from workbench.data.dataset import offsets_of
 from workbench.data.interpolation import checked_kinds, guess_kind, pieces
+from workbench.runtime.devices import working_dtype, working_epsilon
 from workbench.runtime.errors import DataError, WorkbenchError, listing, suggest
+from workbench.runtime.events import warn
 from workbench.runtime.tracers import is_traced
 from workbench.ude.model import UDE, Shape
 from workbench.ude.param import real_array
+
+_BLURRED_SHARE = 1e-3
 
 
 class Signal(eqx.Module):
@@ -60,14 +64,19 @@ def gather_members(
         if not ((steps >= 0).all(axis=1) | (steps <= 0).all(axis=1)).all():
             raise DataError("t must be sorted, forward or backward.")
     kinds = model.interpolation | checked_kinds(interpolation, inputs)
+    # An origin that moved with t[0] would carry the jumps of the inputs along with it.
+    origin = jax.lax.stop_gradient(times[:, :1]) if is_traced(times) else times[:, :1]
     members = Member(
-        times[:, 0],
-        times - times[:, :1],
+        origin[:, 0],
+        times - origin,
         {
             name: batch.values(value, model.states[name], f"y0[{name!r}]")
             for name, value in y0.items()
         },
-        [_signal(batch, name, pair, kinds.get(name), times) for name, pair in inputs.items()],
+        [
+            _signal(batch, name, pair, kinds.get(name), times, origin)
+            for name, pair in inputs.items()
+        ],
         [batch.values(value, (), f"constant {name!r}") for name, value in constants.items()],
     )
     return members, Samples(times, lengths), [*inputs, *constants]
@@ -114,7 +123,7 @@ class _Batch:
         return array
 
 
-def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any) -> Signal:
+def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any, origin: Any) -> Signal:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise DataError(f"Input {name!r} must be a pair (times, values).")
     knots, lengths = batch.samples(pair[0], f"The times of input {name!r}")
@@ -150,9 +159,21 @@ def _signal(batch: _Batch, name: str, pair: Any, kind: str | None, t: Any) -> Si
             )
     if kind == "hold" and is_traced(knots):
         knots = _jump_times(knots)
+    if kind == "hold" and not is_traced((knots, values, t)):
+        _check_jumps(name, knots - origin, values, np.ptp(t, axis=1, keepdims=True))
     if lengths is not None:
         values = _ragged_pieces(knots, values, lengths, kind)
-    return Signal(knots - t[:, :1], values, kind)
+    return Signal(knots - origin, values, kind)
+
+
+def _check_jumps(name: str, elapsed: np.ndarray, values: np.ndarray, span: np.ndarray) -> None:
+    late, widths = np.abs(elapsed[:, :-1]), np.diff(elapsed)
+    blurred = (working_epsilon() * late > _BLURRED_SHARE * widths) & (late < span)
+    if (blurred & (np.diff(values) != 0)).any():
+        warn(
+            f"Input {name!r} has pulses so short, so long after t[0], that {working_dtype()} blurs "
+            f"their length by over {_BLURRED_SHARE:.1%}. Solve in stretches, or use float64."
+        )
 
 
 def _padded(value: Any, what: str) -> Samples:

@@ -74,7 +74,7 @@ def _outcomes_derivative(primals: Any, tangents: Any) -> tuple[Outcome, Outcome]
 
 def _retraced(reached: jax.Array, common: Common, options: Options, own: Member) -> jax.Array:
     def start(common: Common, own: Member) -> jax.Array:
-        return common.dynamics(own).start(common.joined(own).y0)
+        return common.dynamics(own).start(common.joined(own))
 
     def retrace(common: Common, item: tuple[Member, jax.Array, jax.Array]) -> jax.Array:
         return retrace_member(common.functions, options, common.joined(item[0]), *item[1:])

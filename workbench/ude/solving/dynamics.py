@@ -87,9 +87,9 @@ class Dynamics(eqx.Module):
         self.end = jax.lax.stop_gradient(jnp.abs(member.elapsed[-1]))
         self.curves = [Curve(signal) for signal in member.inputs]
 
-    def start(self, given: dict[str, jax.Array]) -> jax.Array:
-        y = join(given.get(name, jnp.zeros(shape)) for name, shape in self.functions.states)
-        return self.functions.start(*self.arguments(jnp.zeros(()), y))
+    def start(self, member: Member) -> jax.Array:
+        y = join(member.y0.get(name, jnp.zeros(shape)) for name, shape in self.functions.states)
+        return self.functions.start(*self.arguments(self.direction * member.elapsed[0], y))
 
     def slope(self, clock: Any, y: jax.Array) -> jax.Array:
         # A jump at either end of the span lies outside it.

@@ -14,8 +14,8 @@ from workbench.ude.solution import Ending
 from workbench.ude.solving.batch import Member
 from workbench.ude.solving.dynamics import Dynamics, Functions, guarded_slope, plain_slope
 from workbench.ude.solving.options import Options
+from workbench.ude.solving.solvers import adapted
 from workbench.ude.solving.stepsize import controller_for, slope_and_rate
-from workbench.ude.solving.unrolled import Unrolled
 
 # Stiff: the quickest mode is this many times quicker than any state's own change.
 _STIFFNESS = 30
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 def solve_member(functions: Functions, options: Options, member: Member) -> Outcome:
     """Not to be differentiated."""
     dynamics = Dynamics(functions, member)
-    y0, clock = dynamics.start(member.y0), dynamics.direction * member.elapsed
+    y0, clock = dynamics.start(member), dynamics.direction * member.elapsed
     solution = _integrate(plain_slope, diffrax.ForwardMode(), options, dynamics, member, y0, clock)
     last = jnp.isfinite(solution.ts).sum() - 1
     lasted, path = solution.ts[last], _path(solution, y0, clock)
@@ -63,7 +63,9 @@ def retrace_member(
     clock = clock[jnp.minimum(jnp.arange(len(clock)), reached - 1)]
     dynamics = with_fields(dynamics, end=jax.lax.stop_gradient(clock[-1]))
     solution = _integrate(guarded_slope, options.adjoint, options, dynamics, member, y0, clock)
-    return _path(solution, y0, clock)
+    # Rounding could make this solve fail where the first did not. That must not pass for zero.
+    solved = solution.result == diffrax.RESULTS.successful
+    return _path(solution, y0, clock) * jnp.where(solved, 1, jnp.nan)
 
 
 def _integrate(
@@ -91,8 +93,8 @@ def _integrate(
         terms = diffrax.MultiTerm(diffrax.ODETerm(_no_slope), terms)
     return _diffeqsolve(
         terms,
-        Unrolled.if_possible(options.solver),
-        zero,
+        adapted(options.solver, controller),
+        clock[0],
         clock[-1],
         span * 1e-3,
         y0,
@@ -137,11 +139,17 @@ def _why_failed(
     )
     blows_up = jnp.any(sudden & (size >= peak)) & (lasted > 0)
     stiff = jnp.all(_STIFFNESS * jnp.abs(slope) <= rate * peak) & (rate * lasted > _STIFFNESS)
-    return jnp.select(
-        [blows_up & ~spent, ~spent | ~jnp.isfinite(slope).all(), stiff & (not implicit)],
-        [int(Ending.BLOWN_UP), int(Ending.NOT_FINITE), int(Ending.STIFF)],
-        int(Ending.OUT_OF_STEPS),
-    )
+    moment = _SUDDEN * lasted + 100 * jnp.finfo(y.dtype).eps * dynamics.end
+    at_edge = ~jnp.isfinite(
+        jnp.stack([slope, dynamics.slope(lasted + moment, y + moment * slope)])
+    ).all()
+    endings = {
+        Ending.BLOWN_UP: blows_up & ~spent,
+        Ending.NOT_FINITE: jnp.where(spent, ~jnp.isfinite(slope).all(), at_edge),
+        Ending.TOO_QUICK: ~spent,
+        Ending.STIFF: stiff & (not implicit),
+    }
+    return jnp.select(list(endings.values()), list(map(int, endings)), int(Ending.OUT_OF_STEPS))
 
 
 def _no_slope(clock: Any, y: jax.Array, args: Any) -> jax.Array:

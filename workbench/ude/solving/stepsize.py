@@ -24,7 +24,10 @@ class Controller(diffrax.AbstractAdaptiveStepSizeController):
     atol_given: bool
     """If not, only an implicit solver's root finder reads `atol`."""
     slope_noise: jax.Array
-    """How far rounding the states moves each derivative."""
+    """How far rounding the first states moves each derivative."""
+    first_size: jax.Array
+    response_time: jax.Array
+    """How long such an error builds up, before the equations answer it."""
     span: jax.Array
     longest_at_rest: jax.Array
     """A state at rest shows no error, so its derivatives would be stepped over unchecked."""
@@ -51,7 +54,10 @@ class Controller(diffrax.AbstractAdaptiveStepSizeController):
             precision = jnp.finfo(before.dtype)
             # A state that leaves zero has no size yet. No step can beat the clock's own tick.
             tick = precision.eps * (jnp.abs(now) + _NEGLIGIBLE * self.span)
-            blur = jnp.abs(after - before) * (tick / step) + self.slope_noise * step
+            blur = jnp.abs(after - before) * (tick / step)
+            # The noise was measured at the start, and fades with the states that made it.
+            faded = jnp.min(size / self.first_size, where=self.first_size > 0, initial=1)
+            blur += self.slope_noise * faded * jnp.minimum(step, self.response_time)
             absolute = self.rtol * _NEGLIGIBLE * peak + blur + precision.tiny
         keep, start, end, jump, inner, result = _UNIT_TOLERANCE.adapt_step_size(
             t0, t1, before, after, args, error / (self.rtol * size + absolute), order, inner
@@ -66,7 +72,9 @@ class Controller(diffrax.AbstractAdaptiveStepSizeController):
     def for_any_state(self) -> "Controller":
         """For an adjoint equation, whose state has other parts and other units."""
         zero = jnp.zeros(())
-        return replace(self, atol=self.atol.min(), atol_given=False, slope_noise=zero)
+        return replace(
+            self, atol=self.atol.min(), atol_given=False, slope_noise=zero, first_size=zero
+        )
 
 
 def controller_for(
@@ -89,6 +97,8 @@ def controller_for(
         "rtol": rtol,
         "atol": rtol * _NEGLIGIBLE * typical if atol is None else atol,
         "slope_noise": jnp.nan_to_num(jnp.abs(nudged - here), posinf=0),
+        "first_size": size,
+        "response_time": jnp.where(rate > 0, 4 / rate, span),
         "span": span,
         "longest_at_rest": jnp.where(longest > 0, longest, jnp.inf),
     }
@@ -97,7 +107,11 @@ def controller_for(
 
 def slope_and_rate(slope: Callable[[jax.Array], jax.Array], y: jax.Array) -> tuple[Any, Any]:
     """The derivative at `y`, and the size of its Jacobian's largest eigenvalue."""
-    here, pull = jax.vjp(slope, y)
+    try:
+        here, pull = jax.vjp(slope, y)
+        jax.eval_shape(pull, y)
+    except (ValueError, NotImplementedError):  # A while loop or a callback can still be solved.
+        return slope(y), jnp.zeros(())
 
     def iterate(vector: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         (image,) = pull(vector)

@@ -1,0 +1,263 @@
+"""Deconvolution: its answers, its inputs and its runs."""
+
+import functools
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.ndimage
+import scipy.optimize
+import tifffile
+
+import workbench as wb
+from workbench.imaging import gaussian_psf, phantom
+from workbench.runtime.events import watched_by
+
+deconvolve = functools.partial(wb.deconvolve, progress=False)
+METHODS = ["lbfgs", "gradient-descent", "richardson-lucy"]
+IMAGE, PSF, TRUTH = phantom((64, 64))
+MICROSCOPY = Path(os.environ.get("WORKBENCH_DATA", "missing")) / "microscopy"
+needs_data = pytest.mark.skipif(not MICROSCOPY.is_dir(), reason="needs WORKBENCH_DATA")
+
+
+def error(image, truth=TRUTH):
+    return np.linalg.norm(image - truth) / np.linalg.norm(truth)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"method": method} for method in METHODS),
+        *({"regulariser": name} for name in ("tikhonov", "total-variation", "goods-roughness")),
+        {"noise": "gaussian"},
+        {"noise": "gaussian", "nonnegative": False},
+    ],
+    ids=str,
+)
+def test_each_choice_sharpens_with_its_defaults(options):
+    found = deconvolve(IMAGE, PSF, **options)
+    assert found.status == "converged"
+    assert error(found.image) < 0.85 * error(IMAGE)
+    assert found.image.mean() == pytest.approx(TRUTH.mean(), rel=0.03)
+    assert found.history["loss"].is_monotonic_decreasing
+
+
+@pytest.mark.parametrize("photons", [20, 300, 30_000])
+def test_it_stops_near_the_best_step_whatever_the_noise(photons):
+    image, psf, truth = phantom((64, 64), photons=photons, seed=1)
+    errors = []
+    deconvolve(image, psf, tolerance=0, callback=lambda p: errors.append(error(p.model, truth)))
+    assert error(deconvolve(image, psf).image, truth) < 1.15 * min(errors)
+
+
+def test_tikhonov_reaches_the_closed_form(float64):
+    image, psf = np.random.default_rng(0).normal(5, 3, size=12), np.array([0.2, 0.5, 0.3])
+    blur = scipy.linalg.circulant(np.roll(np.pad(psf, (0, 9)), -1))
+    expected = np.linalg.solve(blur.T @ blur + 0.1 * np.eye(12), blur.T @ (image - 2))
+    options = {"noise": "gaussian", "nonnegative": False, "boundary": "periodic", "background": 2}
+    for regulariser in ("tikhonov", lambda x: jnp.sum(x**2) / 2):
+        found = deconvolve(
+            image, psf, regulariser=regulariser, strength=0.1, tolerance=0, **options
+        )
+        np.testing.assert_allclose(found.image, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_reaches_the_poisson_optimum_that_scipy_finds(method, float64):
+    image, psf = np.array([9, 4, 30, 80, 25, 3, 6, 40.0]), np.array([0.1, 0.7, 0.2])
+    blur = scipy.linalg.circulant(np.roll(np.pad(psf, (0, 5)), -1))
+
+    def unlikelihood(x):
+        return np.sum(blur @ x + 2 - image * np.log(blur @ x + 2))
+
+    best = scipy.optimize.minimize(unlikelihood, image, bounds=[(0, None)] * 8, tol=1e-15).x
+    found = deconvolve(image, psf, method=method, background=2, boundary="periodic", tolerance=0)
+    np.testing.assert_allclose(found.image, best, atol=5e-3)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((20, 21), (4, 4)), ((20, 21), (5, 5))])
+def test_a_point_stays_put_for_each_odd_or_even_pairing(shape, size):
+    psf, image = np.random.default_rng(0).uniform(size=size) ** 3, np.zeros(shape)
+    image[7 - size[0] // 2 :, 12 - size[1] // 2 :][: size[0], : size[1]] = 1000 * psf / psf.sum()
+    found = deconvolve(image, psf).image
+    assert found[7, 12] == pytest.approx(1000, rel=0.02)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_flat_stays_flat_dark_stays_dark_and_black_stays_finite(method):
+    edge = np.zeros((64, 64))
+    edge[:, :5] = 1000
+    flat, edge, black = deconvolve([0 * edge + 1000, edge, 0 * edge], 7 * PSF, method=method).image
+    np.testing.assert_allclose(flat, 1000, rtol=1e-3)
+    assert np.isfinite(edge).all()
+    assert edge[:, -8:].max() < 1
+    assert not black.any()
+
+
+def test_units_do_not_matter(x64):
+    small, large = (deconvolve(IMAGE * unit, PSF).image / unit for unit in (1e-12, 1e12))
+    assert error(small, large) < 1e-3
+
+
+def test_singletons_batches_and_kinds_of_array_give_the_same_frames():
+    expected, other = deconvolve(IMAGE, PSF).image, deconvolve(IMAGE.T * 5, PSF).image
+    for image, psf, frames in [
+        (np.uint16(IMAGE)[..., None], jnp.array(PSF), expected[..., None]),
+        (
+            jnp.array(IMAGE)[None, :, None, :, None],
+            PSF[..., None],
+            expected[None, :, None, :, None],
+        ),
+        (np.stack([IMAGE, IMAGE.T * 5]), PSF, np.stack([expected, other])),
+        (np.dstack([IMAGE, IMAGE.T * 5]), PSF[..., None], np.dstack([expected, other])),
+    ]:
+        found = deconvolve(image, psf).image
+        assert (type(found), found.shape) == (np.ndarray, frames.shape)
+        assert error(found, frames) < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(30,), (6, 7, 6, 9)])
+def test_one_to_four_axes_and_a_psf_larger_than_the_image(shape):
+    truth = np.ones(shape)
+    truth[(3,) * len(shape)] = 5000
+    image = scipy.ndimage.gaussian_filter(truth, 0.8, mode="nearest")
+    found = deconvolve(image, gaussian_psf(0.8, [41, *[7] * (len(shape) - 1)])).image
+    assert error(found, truth) < 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"imagej": True, "resolution": (0.01, 0.02), "metadata": {"unit": "nm", "spacing": 300}},
+        {
+            "ome": True,
+            "metadata": {"PhysicalSizeX": 0.1, "PhysicalSizeY": 0.05, "PhysicalSizeZ": 0.3},
+        },
+    ],
+    ids=["ImageJ", "OME"],
+)
+def test_a_hyperstack_keeps_its_channels_apart_and_its_voxel_size(options, tmp_path):
+    image, psf, _ = phantom((6, 16, 16))
+    source, target = tmp_path / "in.tif", tmp_path / "out.tif"
+    options = options | {"metadata": options["metadata"] | {"axes": "ZCYX"}}
+    tifffile.imwrite(source, np.uint16(np.stack([image, 0 * image], axis=1)), **options)
+    tifffile.imwrite(tmp_path / "psf.tif", psf, compression="lzw")
+    found = deconvolve(source, str(tmp_path / "psf.tif"))
+    np.testing.assert_array_equal(found.image[:, 0], deconvolve(image, psf).image)
+    assert found.voxel_size == pytest.approx((0.3, 0.05, 0.1))
+    found.to_tiff(target)
+    with tifffile.TiffFile(target) as written:
+        np.testing.assert_array_equal(written.asarray(), found.image)
+        assert written.pages.first.resolution == pytest.approx((10, 20))
+        assert written.imagej_metadata["spacing"] == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("options", [{"imagej": True}, {"metadata": None}, {"compression": "zlib"}])
+@pytest.mark.parametrize("share", [0.001, 0.5, 0.99])
+def test_a_tiff_that_is_cut_short_is_refused_or_whole(options, share, tmp_path):
+    tifffile.imwrite(path := tmp_path / "cut.tif", np.uint16([IMAGE] * 6), **options)
+    os.truncate(path, int(share * path.stat().st_size))
+    try:
+        assert deconvolve(path, PSF, max_steps=1).measured.tolist() == [IMAGE.tolist()] * 6
+    except wb.DataError as refusal:
+        assert "cut.tif" in str(refusal)  # noqa: PT017
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"image": np.where(np.eye(64, k=3), np.nan, IMAGE)}, r"NaN.*61 of them.*\(0, 3\)"),
+        ({"image": IMAGE - 500}, 'negative pixels.*noise="gaussian"'),
+        ({"image": IMAGE * 1j}, "real numbers"),
+        ({"image": "missing.tif"}, "There is no file"),
+        ({"image": np.ones((64, 64, 3))}, "looks like channels"),
+        ({"psf": 0 * PSF}, "all zero"),
+        ({"psf": PSF - 1e-3}, "clean_psf"),
+        ({"psf": np.ones((3, 3, 3))}, "more axes than the image"),
+        ({"background": np.ones(5)}, "broadcasts"),
+        ({"method": "lucy"}, "Available: 'lbfgs'"),
+        ({"method": "richardson-lucy", "regulariser": "tikhonov"}, "no regulariser"),
+        ({"regulariser": lambda x: x}, "one number"),
+        ({"regulariser": lambda x: jnp.log(-x).sum()}, "not finite"),
+        ({"strength": 1}, "needs a regulariser"),
+        ({"nonnegative": False}, "negative light"),
+        ({"voxel_size": (1, 1, 1)}, "each of Y, X"),
+        ({"memory_limit": "100kB"}, "would fit"),
+    ],
+)
+def test_bad_input_is_named(changes, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        deconvolve(**{"image": IMAGE, "psf": PSF} | changes)
+
+
+def test_a_psf_with_its_peak_in_the_corner_is_pointed_out():
+    with pytest.warns(wb.WorkbenchWarning, match="fftshift"):
+        deconvolve(IMAGE, np.fft.ifftshift(PSF), max_steps=1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_interrupted_batch_resumes_bit_for_bit(method, tmp_path):
+    def interrupt(progress):
+        if not progress.step % 4:
+            raise KeyboardInterrupt
+
+    path, call = tmp_path / "run.safetensors", {"psf": PSF, "method": method, "max_steps": 9}
+    for _ in range(4):
+        with pytest.raises(KeyboardInterrupt):
+            deconvolve([IMAGE, IMAGE.T], **call, checkpoint=path, callback=interrupt)
+    found, expected = (deconvolve([IMAGE, IMAGE.T], **call, checkpoint=x) for x in (path, None))
+    np.testing.assert_array_equal(found.image, expected.image)
+    assert found.history["loss"].tolist() == expected.history["loss"].tolist()
+    np.testing.assert_array_equal(wb.load(path).image, found.image)
+    assert repr(wb.load(path)) == repr(found)
+    with pytest.raises(wb.WorkbenchError, match="another image"):
+        deconvolve([IMAGE, IMAGE], **call, checkpoint=path)
+
+
+def test_a_callback_can_stop_it_and_keep_snapshots():
+    def stop(progress):
+        snapshots.append(progress.model)
+        if progress.step == 3:
+            raise StopIteration
+
+    snapshots = []
+    found = deconvolve([IMAGE, IMAGE], PSF, callback=stop)
+    np.testing.assert_array_equal(snapshots[0], deconvolve(IMAGE, PSF, max_steps=1).image)
+    np.testing.assert_array_equal(snapshots[2], found.image[0])
+    assert found.status == "stopped"
+    assert np.isnan(found.image[1]).all()
+
+
+def test_new_numbers_compile_nothing_and_only_scalars_leave_the_device(monkeypatch):
+    class Watcher:
+        compile_started = staticmethod(lambda: pytest.fail("it compiled"))
+        warned = planned = compile_ended = lambda *_: None
+
+    deconvolve(IMAGE, PSF, regulariser="tikhonov")
+    fetched, fetch = [], jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda x: fetched.append(x.size) or fetch(x))
+    with watched_by(Watcher()), jax.transfer_guard_device_to_host("disallow"):
+        deconvolve(IMAGE.T * 2.0, PSF**1.01, regulariser="tikhonov", strength=0.01, background=3)
+    assert [size for size in fetched if size > 1] == [IMAGE.size]
+
+
+@needs_data
+def test_the_defaults_resolve_the_hollow_bars():
+    found = deconvolve(MICROSCOPY / "bars_image.tif", MICROSCOPY / "bars_psf.tif").image
+    truth = tifffile.imread(MICROSCOPY / "bars_truth.tif")
+    assert np.corrcoef(found.ravel(), truth.ravel())[0, 1] >= 0.72
+
+
+@needs_data
+def test_a_real_image_gets_sharper_and_its_edges_do_not_ring():
+    whole = deconvolve(MICROSCOPY / "celegans.tif", gaussian_psf(1.5))
+    inner = np.s_[40:-40, 40:-40]
+    before = scipy.ndimage.gaussian_filter(whole.measured, 0.7)
+    assert np.diff(whole.image).std() > 1.3 * np.diff(before).std()
+    cut = deconvolve(whole.measured[inner], gaussian_psf(1.5)).image
+    assert error(cut[[0, 1, 2, -3, -2, -1]], whole.image[inner][[0, 1, 2, -3, -2, -1]]) < 0.05
+    assert whole.voxel_size == pytest.approx((0.0426, 0.0426), rel=1e-3)

@@ -1,0 +1,77 @@
+"""Convolution by FFTs, with the PSF's origin at index `n // 2` on each axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.fft
+
+from workbench.runtime.errors import DataError, WorkbenchError, suggest
+
+Shape = tuple[int, ...]
+_MOST_FFT_AXES = 3
+
+
+def convolve(image: Any, psf: Any, *, boundary: str = "zero") -> jax.Array:
+    """Blur the last axes of `image`, keeping its shape. Differentiable in both arguments.
+
+    Beyond its edges the image is "zero" or "periodic". The PSF is used as it is, whatever its sum.
+
+    >>> print(convolve([0, 1, 0, 0], [1, 2, 4]).round().astype(int))
+    [1 2 4 0]
+    """
+    require_choice("boundary", boundary, ("zero", "periodic"))
+    image, psf = jnp.asarray(image), jnp.asarray(psf)
+    if not 1 <= psf.ndim <= image.ndim or not image.size or not psf.size:
+        raise DataError(
+            f"A PSF of shape {psf.shape} cannot blur an image of shape {image.shape}. It needs an "
+            "axis for each of the image's last axes."
+        )
+    if jnp.iscomplexobj(image) or jnp.iscomplexobj(psf):
+        raise DataError("The image and the PSF must be real. Convolve each part on its own.")
+    shape = grid = image.shape[-psf.ndim :]
+    if boundary == "zero":
+        grid = tuple(fast_size(n + k // 2) for n, k in zip(shape, psf.shape, strict=True))
+    dtype = jnp.result_type(image, psf, jnp.float32)
+    blurred = filtered(image.astype(dtype), transfer_function(psf.astype(dtype), grid), grid)
+    return cropped(blurred, shape)
+
+
+def transfer_function(psf: jax.Array, grid: Shape) -> jax.Array:
+    """A PSF that is larger than the grid wraps around it."""
+    for axis, (size, length) in enumerate(zip(psf.shape, grid, strict=True)):
+        psf = jnp.moveaxis(psf, axis, 0)
+        padded = jnp.pad(psf, [(0, -size % length)] + [(0, 0)] * (psf.ndim - 1))
+        folded = padded.reshape(-1, length, *psf.shape[1:]).sum(axis=0)
+        psf = jnp.moveaxis(jnp.roll(folded, -(size // 2), axis=0), 0, axis)
+    return _spectrum(psf, grid)
+
+
+def filtered(image: jax.Array, transfer: jax.Array, grid: Shape) -> jax.Array:
+    """`image`, filled out to `grid` with zeros, and convolved as if that were periodic."""
+    spectrum, inner = _spectrum(image, grid) * transfer, grid[-_MOST_FFT_AXES:]
+    for axis in range(-len(grid), -len(inner)):
+        spectrum = jnp.fft.ifft(spectrum, axis=axis)
+    return jnp.fft.irfftn(spectrum, inner, range(-len(inner), 0))
+
+
+def cropped(image: Any, shape: Shape) -> Any:
+    return image[..., *map(slice, shape)]
+
+
+def fast_size(least: int) -> int:
+    return int(scipy.fft.next_fast_len(least, real=True))
+
+
+def require_choice(name: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str | np.str_) or value not in choices:
+        raise WorkbenchError(f"There is no {name} {value!r}. {suggest(value, choices)}")
+
+
+def _spectrum(image: jax.Array, grid: Shape) -> jax.Array:
+    inner = grid[-_MOST_FFT_AXES:]
+    spectrum = jnp.fft.rfftn(image, inner, range(-len(inner), 0))
+    for axis in range(-len(grid), -len(inner)):
+        spectrum = jnp.fft.fft(spectrum, grid[axis], axis)
+    return spectrum

@@ -1,0 +1,132 @@
+"""What is minimised for one frame: its misfit to the measurement, and a penalty.
+
+The unknown image is larger than the measured one, since light from beyond the edges falls on the
+camera too. It lies at the start of a periodic grid, and the margin follows it on each axis.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from workbench.imaging.convolution import Shape, cropped, fast_size, filtered, transfer_function
+from workbench.imaging.regularisers import REGULARISERS
+
+# A pixel that the camera hardly sees is treated as if it saw this share.
+_LEAST_SEEN = 0.1
+BARELY_SEEN = 1e-3
+"""Keeps a pixel that the camera does not see from being divided by zero."""
+_DIMMEST_START = 1e-3
+
+
+class Settings(eqx.Module):
+    noise: str = eqx.field(static=True)
+    nonnegative: bool = eqx.field(static=True)
+    regulariser: str | Callable[[jax.Array], Any] | None = eqx.field(static=True)
+    fingerprint: str = eqx.field(static=True)
+    """Changes when the user's regulariser does, so that no stale compiled code is run."""
+    grid: Shape = eqx.field(static=True)
+
+
+class Optics(eqx.Module):
+    transfer: jax.Array
+    seen: jax.Array
+    """The share of each pixel's light that falls on the camera."""
+
+    def __init__(self, psf: jax.Array, shape: Shape, grid: Shape) -> None:
+        self.transfer = transfer_function(psf, grid)
+        self.seen = filtered(jnp.ones(shape), self.transfer.conj(), grid).clip(min=0)
+
+
+class Objective(eqx.Module):
+    """Its images are in units of `scale`."""
+
+    settings: Settings
+    optics: Optics
+    measured: jax.Array
+    background: jax.Array
+    scale: jax.Array
+    strength: jax.Array
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        """Scaled so that a unit step down its gradient is about one of Richardson-Lucy's."""
+        image = self.image(position)
+        return (self.misfit(self.expected(image)) + self._penalty(image)) / 4
+
+    def loss(self, value: Any) -> Any:
+        """The objective's value for each measured pixel."""
+        return 4 * value / self.measured.size
+
+    def image(self, position: jax.Array) -> jax.Array:
+        """A square cannot be negative, and gives dim pixels the short steps that they need."""
+        seen = jnp.maximum(self.optics.seen, _LEAST_SEEN)
+        return position**2 / seen if self.settings.nonnegative else 2 * position / jnp.sqrt(seen)
+
+    def position(self, image: jax.Array) -> jax.Array:
+        seen = jnp.maximum(self.optics.seen, _LEAST_SEEN)
+        return jnp.sqrt(image * seen) if self.settings.nonnegative else image * jnp.sqrt(seen) / 2
+
+    def first_guess(self) -> jax.Array:
+        """The measurement, blurred once more, so that it starts with no noise."""
+        signal = self.measured - self.background
+        guess = self.back_projected(signal) + BARELY_SEEN * signal.mean()
+        guess /= self.optics.seen + BARELY_SEEN
+        return jnp.maximum(guess, _DIMMEST_START) if self.settings.nonnegative else guess
+
+    def expected(self, image: jax.Array) -> jax.Array:
+        return (
+            _blurred(image, self.optics.transfer, self.measured.shape, image.shape)
+            + self.background
+        )
+
+    def back_projected(self, measured: jax.Array) -> jax.Array:
+        return filtered(measured, self.optics.transfer.conj(), self.settings.grid)
+
+    def misfit(self, expected: jax.Array) -> jax.Array:
+        if self.settings.noise == "gaussian":
+            return jnp.sum((expected - self.measured) ** 2) / 2
+        measured, expected = self.above_rounding(expected)
+        # Near a good fit this form is small, where the likelihood itself would lose its digits.
+        excess = expected / measured
+        return jnp.sum(measured * (excess - 1 - jnp.log(excess)))
+
+    def above_rounding(self, expected: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Both get an offset, since an FFT leaves black pixels a little above or below zero."""
+        offset = 16 * jnp.finfo(expected.dtype).eps * jnp.maximum(self.measured.max(), 1)
+        return self.measured + offset, jnp.maximum(expected + offset, offset / 2)
+
+    def _penalty(self, image: jax.Array) -> Any:
+        regulariser, strength = self.settings.regulariser, self.strength
+        if regulariser is None:
+            return 0
+        if isinstance(regulariser, str):
+            return strength * REGULARISERS[regulariser](image)
+        # The user's function is weighed against the misfit in the user's own units.
+        unit = jnp.where(self.scale > 0, self.scale, 1) ** (
+            1 if self.settings.noise == "poisson" else 2
+        )
+        return strength * regulariser(self.scale * cropped(image, self.measured.shape)) / unit
+
+
+def grid_for(shape: Shape, psf: Shape, boundary: str) -> Shape:
+    """A PSF as large as the image has faint tails, so the two sides' margins may overlap."""
+    if boundary == "periodic":
+        return shape
+    return tuple(
+        fast_size(n + min(k - 1, max(k // 2, n // 4, 32))) for n, k in zip(shape, psf, strict=True)
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _blurred(image: jax.Array, transfer: jax.Array, shape: Shape, grid: Shape) -> jax.Array:
+    """Its adjoint is given, since JAX's own would take a full complex transform."""
+    return cropped(filtered(image, transfer, grid), shape)
+
+
+_blurred.defvjp(
+    lambda image, transfer, shape, grid: (_blurred(image, transfer, shape, grid), transfer),
+    lambda _, grid, transfer, pull: (filtered(pull, transfer.conj(), grid), None),
+)

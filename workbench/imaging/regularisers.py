@@ -1,0 +1,45 @@
+"""Penalties on an image whose mean is about 1, summed over its pixels."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Rounds off the corner of |x|, at this share of the image's mean.
+_SMOOTHING = 0.03
+
+
+def tikhonov(image: jax.Array) -> jax.Array:
+    return jnp.sum(image**2) / 2
+
+
+def total_variation(image: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.sqrt(_squared_gradient(image) + _SMOOTHING**2) - _SMOOTHING)
+
+
+def goods_roughness(image: jax.Array) -> jax.Array:
+    """|∇x|² / x, as 4 |∇√x|², which stays finite where the image is black."""
+    return 4 * jnp.sum(_squared_gradient(jnp.sqrt(image + 1e-6)))
+
+
+def _squared_gradient(image: jax.Array) -> jax.Array:
+    first, *rest = ((jnp.roll(image, 1, axis) - image) ** 2 for axis in range(image.ndim))
+    return sum(rest, first)
+
+
+REGULARISERS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "tikhonov": tikhonov,
+    "total-variation": total_variation,
+    "goods-roughness": goods_roughness,
+}
+# Times the square root of the noise's misfit. Chosen on simulated images of several kinds.
+_USUAL_STRENGTH = {"tikhonov": 0.06, "total-variation": 0.1, "goods-roughness": 0.07}
+
+
+def usual_strength(regulariser: str, measured: np.ndarray, noise: str) -> float:
+    """It follows the noise, which is what is left after second differences along every axis."""
+    rest = 2 * np.sqrt(measured) if noise == "poisson" else measured
+    for axis in np.flatnonzero(np.array(rest.shape) > 2):
+        rest = np.diff(rest, 2, axis) / 6**0.5
+    return _USUAL_STRENGTH[regulariser] * float(np.sqrt(np.mean(rest**2, dtype=float) / 2))
