@@ -65,7 +65,7 @@ class Peer:
         x, norm = self.start.copy(), 1 / (self.seen + 1e-3)
         for _ in range(steps):
             x *= (self.back(self.ratio(x)) + 1e-3) * norm
-            see(lambda: x[self.inside])
+            see(lambda x=x: x[self.inside])
 
     def lbfgsb(self, steps, see):
         """On the square root, as ours is: with bounds on the image itself it is far slower."""

@@ -54,6 +54,12 @@ def test_it_stops_near_the_best_step_whatever_the_noise(photons):
     assert error(deconvolve(image, psf).image, truth) < 1.15 * min(errors)
 
 
+def test_a_narrow_psf_does_not_let_it_run_on_into_the_noise():
+    truth = 20_000 * (0.1 + (scipy.ndimage.gaussian_filter(TRUTH, 3) > TRUTH.mean()))
+    image = np.random.default_rng(0).poisson(scipy.ndimage.gaussian_filter(truth, 1))
+    assert error(deconvolve(image, gaussian_psf(1)).image, truth) < 0.75 * error(image, truth)
+
+
 def test_tikhonov_reaches_the_closed_form(float64):
     image, psf = np.random.default_rng(0).normal(5, 3, size=12), np.array([0.2, 0.5, 0.3])
     blur = scipy.linalg.circulant(np.roll(np.pad(psf, (0, 9)), -1))
@@ -154,6 +160,18 @@ def test_a_hyperstack_keeps_its_channels_apart_and_its_voxel_size(options, tmp_p
         np.testing.assert_array_equal(written.asarray(), found.image)
         assert written.pages.first.resolution == pytest.approx((10, 20))
         assert written.imagej_metadata["spacing"] == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"bigtiff": True}, {"byteorder": ">"}, {"tile": (16, 16)}, {"compression": "packbits"}, None],
+    ids=str,
+)
+def test_a_stack_reads_alike_however_it_was_written(options, tmp_path):
+    stack, path = np.uint16([IMAGE + plane for plane in range(5)]), tmp_path / "ä.TIF"
+    for part in [stack] if options else stack:
+        tifffile.imwrite(path, part, **options or {"append": True})
+    np.testing.assert_array_equal(deconvolve(path, PSF, max_steps=1).measured, stack)
 
 
 @pytest.mark.parametrize("options", [{"imagej": True}, {"metadata": None}, {"compression": "zlib"}])

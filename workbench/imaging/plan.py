@@ -25,7 +25,7 @@ from workbench.runtime.user_code import explained
 _GAIN_FROM_NOISE, _LEAST_GAIN, _MOST_GAIN = 4, 0.05, 0.5
 _GAIN_WITH_PENALTY = 3e-3
 _MOST_PAIRS, _NUMBERS_IN_PAIRS = 5, 2**28
-_GRIDS = {"lbfgs": 13, "gradient-descent": 10, RICHARDSON_LUCY: 8}
+_GRIDS = {"lbfgs": 16, "gradient-descent": 13, RICHARDSON_LUCY: 10}
 
 
 class Plan(NamedTuple):

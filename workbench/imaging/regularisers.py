@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 # Rounds off the corner of |x|, at this share of the image's mean.
 _SMOOTHING = 0.03
@@ -34,12 +33,4 @@ REGULARISERS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "goods-roughness": goods_roughness,
 }
 # Times the square root of the noise's misfit. Chosen on simulated images of several kinds.
-_USUAL_STRENGTH = {"tikhonov": 0.06, "total-variation": 0.1, "goods-roughness": 0.07}
-
-
-def usual_strength(regulariser: str, measured: np.ndarray, noise: str) -> float:
-    """It follows the noise, which is what is left after second differences along every axis."""
-    rest = 2 * np.sqrt(measured) if noise == "poisson" else measured
-    for axis in np.flatnonzero(np.array(rest.shape) > 2):
-        rest = np.diff(rest, 2, axis) / 6**0.5
-    return _USUAL_STRENGTH[regulariser] * float(np.sqrt(np.mean(rest**2, dtype=float) / 2))
+USUAL_STRENGTH = {"tikhonov": 0.06, "total-variation": 0.1, "goods-roughness": 0.07}

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from workbench.imaging import steps
+from workbench.imaging.noise import noise_of
 from workbench.imaging.objective import Objective
 from workbench.imaging.plan import Plan
-from workbench.imaging.regularisers import usual_strength
+from workbench.imaging.regularisers import USUAL_STRENGTH
 from workbench.imaging.result import Deconvolution
 from workbench.runtime.device_descent import Point
 from workbench.runtime.devices import working_dtype, working_epsilon
@@ -89,11 +90,10 @@ class Restoration:
         scale = np.abs(measured).mean()
         measured, background = (np.asarray(x / (scale or 1), dtype) for x in (measured, background))
         regulariser, strength = plan.settings.regulariser, plan.strength
+        self._noise = noise_of(measured, plan.settings.noise)
         if strength is None:
             by_name = isinstance(regulariser, str)
-            strength = (
-                usual_strength(str(regulariser), measured, plan.settings.noise) if by_name else 1
-            )
+            strength = USUAL_STRENGTH[str(regulariser)] * self._noise.most**0.5 if by_name else 1
         numbers = measured, background, dtype.type(scale), dtype.type(strength)
         self._objective = Objective(plan.settings, self._optics, *jax.device_put(numbers))
         self._point = steps.start(self._objective, plan.method, plan.pairs)
@@ -113,10 +113,9 @@ class Restoration:
             return "stalled" if steep and callable(self._plan.settings.regulariser) else "converged"
         # A penalty's own curvature can make the first few steps short.
         if self._plan.tolerance and taken >= (2 if self._plan.settings.regulariser is None else 8):
-            gain = losses[taken // 2] - losses[-1]
-            if gain < self._plan.tolerance * abs(losses[-1]) + rounding and (
-                gain or losses[0] < 1e-5
-            ):
+            # Under a narrow PSF the loss falls on below the noise, by fitting it.
+            gain, size = losses[taken // 2] - losses[-1], max(abs(losses[-1]), self._noise.least)
+            if gain < self._plan.tolerance * size + rounding and (gain or losses[0] < 1e-5):
                 return "converged"
         return "out of steps" if taken >= self._plan.max_steps else ""
 
