@@ -67,13 +67,17 @@ def plain(weights, starts, tolerance):
     return jax.vmap(one)(starts)
 
 
-def jax_sides(name, paths, parameters, forward):
-    tolerance = loosest_tolerance(lambda tolerance: forward(parameters, STARTS, tolerance))
-    gradient = jax.jit(jax.grad(lambda p, starts: jnp.mean(paths(p, starts, tolerance) ** 2)))
-    return {
-        f"{name} forward": lambda: forward(parameters, STARTS, tolerance),
+def jax_sides(name, paths, parameters):
+    tolerance = loosest_tolerance(lambda tolerance: paths(parameters, STARTS, tolerance))
+    forward = jax.jit(lambda p, starts: paths(p, starts, tolerance))
+    gradient = jax.jit(jax.grad(lambda p, starts: jnp.mean(forward(p, starts) ** 2)))
+    sides = {
+        f"{name} forward": lambda: forward(parameters, STARTS),
         f"{name} gradient": lambda: gradient(parameters, STARTS),
     }
+    return sides | (
+        {"ours without jit": lambda: ours(MODEL, STARTS, tolerance)} if paths is ours else {}
+    )
 
 
 def torchode_sides():
@@ -102,7 +106,7 @@ def torchode_sides():
 
 
 def speed():
-    sides = jax_sides("ours", ours, MODEL, ours) | jax_sides("vmap", plain, WEIGHTS, jax.jit(plain))
+    sides = jax_sides("ours", ours, MODEL) | jax_sides("vmap", jax.jit(plain), WEIGHTS)
     first = {f"{name}, first": seconds(work) for name, work in sides.items() if "gradient" in name}
     if importlib.util.find_spec("torchode"):
         sides |= torchode_sides()

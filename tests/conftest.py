@@ -18,3 +18,8 @@ def x64(request):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.safetensors"

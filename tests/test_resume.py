@@ -18,11 +18,6 @@ import workbench as wb
 MOMENTUM = optax.sgd(0.02, momentum=0.9)
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "run.safetensors"
-
-
 def raising(error, every):
     def callback(progress):
         if not progress.step % every:
@@ -125,9 +120,9 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(path):
     model, data = decay_model(wb.Param(1)), decay_data(noise=0.01)
     fit(model, data, checkpoint=path, callback=raising(StopIteration, 3))
     os.truncate(path, 2000)
-    with pytest.warns(wb.WorkbenchWarning, match="cut short.*run.previous.safetensors"):
+    with pytest.warns(wb.WorkbenchWarning, match="cut short.*file.previous.safetensors"):
         assert_identical(fit(model, data, checkpoint=path), fit(model, data))
-    assert path.with_name("run.safetensors.damaged").stat().st_size == 2000
+    assert path.with_name("file.safetensors.damaged").stat().st_size == 2000
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from workbench.ude.param import finite_array
 
 Module = TypeVar("Module", bound=eqx.Module)
 
-_NARROW = 8
+_NARROW, _THIN = 8, 4
 _elementwise = ContextVar("elementwise", default=False)
 
 
@@ -186,6 +186,14 @@ def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[
 
 
 def _product(x: jax.Array, weight: Any) -> jax.Array:
-    if _elementwise.get() and x.ndim == 1 and min(weight.shape) <= _NARROW:
+    inputs, outputs = weight.shape
+    if _elementwise.get() and x.ndim == 1 and min(inputs, outputs) <= _NARROW:
         return (x[..., None] * weight).sum(-2)
+    # A matrix product with so short a side runs far below the processor's speed.
+    if inputs <= _THIN:
+        first, *rest = (x[..., row, None] * weight[row] for row in range(inputs))
+        return sum(rest, first)
+    if outputs <= _THIN:
+        columns = (weight[:, column] for column in range(outputs))
+        return jnp.stack([jnp.matmul(x, column, precision="highest") for column in columns], -1)
     return jnp.matmul(x, weight, precision="highest")

@@ -96,7 +96,7 @@ def _integrate(
         adapted(options.solver, controller),
         clock[0],
         clock[-1],
-        span * 1e-3,
+        controller.first_step(),
         y0,
         (dynamics, first),
         saveat=diffrax.SaveAt(ts=clock[1:-1] if len(clock) > 2 else None, t1=True),

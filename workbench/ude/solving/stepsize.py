@@ -69,6 +69,13 @@ class Controller(diffrax.AbstractAdaptiveStepSizeController):
         peak = jnp.where(keep, jnp.maximum(peak, size), peak)
         return keep, start, end, jump, (inner, peak), result
 
+    def first_step(self) -> jax.Array:
+        """What the quickest mode allows, if there is one. Each tenfold too short wastes a step."""
+        known = jnp.isfinite(self.longest_at_rest)
+        return jnp.where(
+            known, jnp.minimum(self.longest_at_rest / 2, self.span / 20), self.span / 1000
+        )
+
     def for_any_state(self) -> "Controller":
         """For an adjoint equation, whose state has other parts and other units."""
         zero = jnp.zeros(())
