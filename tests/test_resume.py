@@ -85,7 +85,15 @@ def test_a_stopped_fit_goes_on_and_a_finished_one_takes_no_step(path):
     assert finished.history["seconds"].is_monotonic_increasing
 
 
-def test_ctrl_c_waits_for_the_step_and_saves_it(path):
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_waits_for_the_step_and_saves_it(path, interruptible):
     def press(progress):
         if progress.step == 3:
             signal.raise_signal(signal.SIGINT)
