@@ -3,6 +3,7 @@
 python tests/measure_memory.py fit 40000
 """
 
+import os
 import sys
 
 import jax
@@ -115,5 +116,6 @@ def redefinitions(count):
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Alike on every machine.
     job, size = globals()[sys.argv[1]], int(sys.argv[2])
     print(*(job(size) if job is redefinitions else estimate_and_rise(job, size)))

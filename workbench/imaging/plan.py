@@ -25,6 +25,8 @@ from workbench.runtime.user_code import explained
 _GAIN_FROM_NOISE, _LEAST_GAIN, _MOST_GAIN = 4, 0.05, 0.5
 _GAIN_WITH_PENALTY = 3e-3
 _MOST_PAIRS, _NUMBERS_IN_PAIRS = 5, 2**28
+# The C library holds on to small arrays after they are freed.
+_KEPT_BY_MALLOC = 100e6
 _GRIDS = {"lbfgs": 16, "gradient-descent": 13, RICHARDSON_LUCY: 10}
 
 
@@ -153,7 +155,8 @@ def _pairs_that_fit(budget: Budget, method: str, pixels: int, shape: Shape, grid
 
     def needed(pairs: int) -> float:
         grids = _GRIDS[method] + 2 * pairs * (method == "lbfgs")
-        return working_dtype().itemsize * (grids * points + 4 * frame + pixels)
+        arrays = working_dtype().itemsize * (grids * points + 4 * frame + pixels)
+        return arrays + min(arrays / 2, _KEPT_BY_MALLOC)
 
     lighter = f' method="{RICHARDSON_LUCY}" needs less.'
     most = int(np.clip(_NUMBERS_IN_PAIRS // (2 * points), 2, _MOST_PAIRS))

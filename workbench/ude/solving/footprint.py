@@ -92,7 +92,7 @@ def footprint_of(found: Trace, members: Member, options: Options) -> Footprint:
     path = samples * (6 * states + 4 + bool(observed) * (2 * observed + found.intermediates))
     checkpoints = getattr(options.adjoint, "checkpoints", None) or math.isqrt(2 * options.max_steps)
     # Diffrax's backward loop keeps a gradient of the parameters for each member.
-    taped = checkpoints * (3 * states + 10) + 4 * (step + found.parameters + knots) + 2 * path
+    taped = checkpoints * (3 * states + 10) + 3 * (step + found.parameters + knots) + 2 * path
     cached = 1 << max(_CACHED_NUMBERS // step, _LEAST_ON_CPU).bit_length() - 1
     size = working_dtype().itemsize
     return Footprint(
