@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from pathlib import Path
 
 import jax
@@ -279,3 +280,15 @@ def test_a_real_image_gets_sharper_and_its_edges_do_not_ring():
     cut = deconvolve(whole.measured[inner], gaussian_psf(1.5)).image
     assert error(cut[[0, 1, 2, -3, -2, -1]], whole.image[inner][[0, 1, 2, -3, -2, -1]]) < 0.05
     assert whole.voxel_size == pytest.approx((0.0426, 0.0426), rel=1e-3)
+
+
+def test_a_checkpoint_of_format_1_opens_and_resumes(path):
+    path.write_bytes((Path(__file__).parent / "format_1/deconvolve.safetensors").read_bytes())
+    saved, image = wb.load(path), [0, 0, 100, 200, 100, 0, 0]
+    assert (saved.status, saved.measured.tolist(), saved.voxel_size) == ("stopped", image, (0.5,))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*was made with JAX")
+        found = deconvolve(image, [1, 2, 1], checkpoint=path)
+    assert found.history.iloc[:2].equals(saved.history)
+    assert found.image.sum() == pytest.approx(400, rel=0.02)
+    assert found.image[3] > saved.image[3] > 200
