@@ -288,7 +288,6 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(path):
     assert (saved.status, saved.measured.tolist(), saved.voxel_size) == ("stopped", image, (0.5,))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*was made with JAX")
-        found = deconvolve(image, [1, 2, 1], checkpoint=path)
+        found = deconvolve(image, [1, 2, 1], checkpoint=path, tolerance=0)
     assert found.history.iloc[:2].equals(saved.history)
-    assert found.image.sum() == pytest.approx(400, rel=0.02)
-    assert found.image[3] > saved.image[3] > 200
+    np.testing.assert_allclose(found.image, [0, 0, 0, 400, 0, 0, 0], atol=0.5)
