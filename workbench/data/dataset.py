@@ -10,12 +10,12 @@ import pandas as pd
 
 from workbench.data import arrays
 from workbench.data.interpolation import checked_kinds, flat_pieces, guess_kind
-from workbench.runtime.display import Summary, counted
+from workbench.runtime.display import Summarised, Summary, counted
 from workbench.runtime.errors import DataError, listing, whole_number
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Dataset:
+class Dataset(Summarised):
     """Time series, laid end to end in float64. Make one with `from_arrays` or `read_table`.
 
     Series `i` is the rows `offsets[i]:offsets[i + 1]` of `t` and of each array in `observed` and
@@ -169,12 +169,6 @@ class Dataset:
         shortest, longest = self.lengths.min(), self.lengths.max()
         samples = f"{shortest:,} to " * int(shortest < longest) + counted(longest, "sample")
         return Summary(f"Dataset: {len(self):,} series of {samples}", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

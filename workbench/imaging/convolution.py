@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import scipy.fft
 
-from workbench.runtime.errors import DataError, WorkbenchError, suggest
+from workbench.runtime.errors import DataError, require_choice
 
 Shape = tuple[int, ...]
 _MOST_FFT_AXES = 3
@@ -62,11 +61,6 @@ def cropped(image: Any, shape: Shape) -> Any:
 
 def fast_size(least: int) -> int:
     return int(scipy.fft.next_fast_len(least, real=True))
-
-
-def require_choice(name: str, value: Any, choices: Any) -> None:
-    if not isinstance(value, str | np.str_) or value not in choices:
-        raise WorkbenchError(f"There is no {name} {value!r}. {suggest(value, choices)}")
 
 
 def _spectrum(image: jax.Array, grid: Shape) -> jax.Array:

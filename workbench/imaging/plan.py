@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from workbench.imaging.convolution import Shape, require_choice
+from workbench.imaging.convolution import Shape
 from workbench.imaging.layout import Layout, layout_of
 from workbench.imaging.objective import Settings, grid_for
 from workbench.imaging.psf import trimmed, usable_psf
@@ -16,7 +16,7 @@ from workbench.imaging.stacks import as_stack, refuse_pixels
 from workbench.imaging.steps import METHODS, RICHARDSON_LUCY
 from workbench.runtime.compilation import program_digest
 from workbench.runtime.devices import working_dtype
-from workbench.runtime.errors import DataError, WorkbenchError, whole_number
+from workbench.runtime.errors import DataError, WorkbenchError, require_choice, whole_number
 from workbench.runtime.memory import Budget
 from workbench.runtime.user_code import explained
 

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from workbench.imaging.stacks import Stack, write_tiff
-from workbench.runtime.display import Summary, counted
+from workbench.runtime.display import Summarised, Summary, counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Deconvolution:
+class Deconvolution(Summarised):
     image: np.ndarray
     """In the input's shape and units, without the background."""
     measured: np.ndarray
@@ -59,9 +59,3 @@ class Deconvolution:
         ]
         steps = counted(len(self.history), "step")
         return Summary(f"Deconvolution: {self.status} after {steps}, {last['seconds']:.1f} s", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()

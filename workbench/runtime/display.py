@@ -25,6 +25,19 @@ class Summary(NamedTuple):
         )
 
 
+class Summarised:
+    """Shows its `_summary` as text in a terminal, and as a table in a notebook."""
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 or noun.endswith('s') else 's'}"
 

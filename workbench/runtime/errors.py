@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -51,6 +51,11 @@ def suggest(name: Any, known: Iterable[Any]) -> str:
     close = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
     guess = f"Did you mean {by_folded[close[0]]!r}? " if close else ""
     return f"{guess}Available: {listing(names)}."
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise WorkbenchError(f"There is no {name} {value!r}. {suggest(value, choices)}")
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

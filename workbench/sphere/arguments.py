@@ -10,7 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
+from workbench.runtime.errors import (
+    WorkbenchError,
+    positive_number,
+    require_choice,
+    whole_number,
+)
 from workbench.runtime.tracers import is_traced
 from workbench.sphere.harmonics import checked_indices
 from workbench.sphere.rules import RULES, Rule
@@ -43,8 +48,7 @@ def conjugated(conjugate: Any, legs: int) -> tuple[bool, ...]:
 
 
 def rule(name: Any) -> type[Rule]:
-    if not isinstance(name, str) or name not in RULES:
-        raise WorkbenchError(f"There is no rule {name!r}. {suggest(name, RULES)}")
+    require_choice("rule", name, RULES)
     return RULES[name]
 
 

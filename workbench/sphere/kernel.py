@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from workbench.runtime.devices import working_dtype
-from workbench.runtime.display import Summary, byte_size
-from workbench.runtime.errors import WorkbenchError, suggest, whole_number
+from workbench.runtime.display import Summarised, Summary, byte_size
+from workbench.runtime.errors import require_choice, whole_number
 from workbench.runtime.memory import Budget, MemoryLimit, parse_limit
 from workbench.runtime.reservation import Load
 from workbench.sphere import arguments
@@ -34,7 +34,7 @@ class Scaled(NamedTuple):
 
 
 @jax.tree_util.register_static
-class Kernel:
+class Kernel(Summarised):
     """T[i, j, ...] = ∫ Y_i Y_j ... weight(θ, φ) dΩ, where Y_i has degree `l[i]` and order `m[i]`.
 
     Every method works under `jit`, `vmap` and differentiation, and takes two options. With
@@ -133,8 +133,7 @@ class Kernel:
 
     def memory(self, method: str = "tensor", *, derivatives: int = 0) -> int:
         """The bytes that "tensor", "sum" or "contract" needs, for a smooth weight of θ."""
-        if method not in (methods := ("tensor", "sum", "contract")):
-            raise WorkbenchError(f"There is no estimate for {method!r}. {suggest(method, methods)}")
+        require_choice("estimate for", method, ("tensor", "sum", "contract"))
         nodes = self._request.rules(compiled=False)[0].count
         footprint = Footprint(self._product, nodes, 1, 1)
         numbers = footprint.dense(self.shape[0], True) if method == "tensor" else footprint.fields()
@@ -155,12 +154,6 @@ class Kernel:
             ("dense tensor", size),
         ]
         return Summary(f"Kernel over {len(self._l):,} harmonics", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 def _result(value: jax.Array, integrals: Integrals, log: bool) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.display import Summary
+from workbench.runtime.display import Summarised, Summary
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget
 from workbench.runtime.tracers import being_compiled, is_traced
@@ -23,7 +23,7 @@ _MOST_ROUNDS = 200
 _MOST_POINTS = 2**22
 
 
-class Quadrature(eqx.Module):
+class Quadrature(Summarised, eqx.Module):
     """The nodes that serve every entry of a kernel, with the weight folded in."""
 
     theta: Any
@@ -47,12 +47,6 @@ class Quadrature(eqx.Module):
         traced = is_traced(self.error)
         error = "traced" if traced else f"{np.max(self.error):.1g}"
         return Summary("Quadrature", [("nodes", nodes), ("error estimate", error)])
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 class Request(NamedTuple):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.display import Summary, byte_size
+from workbench.runtime.display import Summarised, Summary, byte_size
 from workbench.runtime.memory import MemoryLimit, measured
 from workbench.runtime.progress import Job, Progress, Stop
 from workbench.sphere.harmonics import first
@@ -55,7 +55,7 @@ class Error(NamedTuple):
 
 
 @dataclass(repr=False)
-class Study:
+class Study(Summarised):
     """Its parts are filled in as they are found, so a stopped study lacks the later ones."""
 
     setting: Setting
@@ -80,12 +80,6 @@ class Study:
                 ("memory", f"{byte_size(self.added_bytes)} added by the second call"),
             ]
         return Summary(f"D = {self.setting.harmonics:,}, t = {self.setting.t:g}", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 def study_job(setting: Setting) -> Job[Study]:

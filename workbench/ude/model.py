@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from workbench.runtime.display import Summary
+from workbench.runtime.display import Summarised, Summary
 from workbench.runtime.errors import WorkbenchError, listing, suggest, whole_number
 from workbench.ude.neural import Neural, rebuilt, with_fields
 from workbench.ude.param import Param, finite_array, show_numbers
@@ -24,7 +24,7 @@ class InitialRule(eqx.Module):
     function: Callable[..., Any] = eqx.field(static=True)
 
 
-class UDE(eqx.Module):
+class UDE(Summarised, eqx.Module):
     """The equations `dy/dt = rhs(t, y, u, p)`, with everything they need, all by name.
 
     `y` holds the states, `u` a series' inputs at time `t` and its constants, and `p` the `params`.
@@ -92,12 +92,6 @@ class UDE(eqx.Module):
         rows += [(name, describe(value)) for name, value in self.params.items()]
         rows += [(f"{name}(0)", describe(value)) for name, value in self.initial.items()]
         return Summary(f"UDE: {getattr(self.rhs, '__name__', 'rhs')}", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 def networks(model: UDE) -> dict[str, Neural]:

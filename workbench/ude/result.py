@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.display import Summary, counted
+from workbench.runtime.display import Summarised, Summary, counted
 from workbench.ude.model import UDE
 from workbench.ude.param import show_numbers
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Summarised):
     """A fitted model, and how it was reached."""
 
     model: UDE
@@ -58,9 +58,3 @@ class Fit:
         ]
         steps, seconds = len(self.history), self.history["seconds"].iloc[-1]
         return Summary(f"Fit: {self.status} after {counted(steps, 'step')}, {seconds:.1f} s", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()

@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.display import Summary, counted
+from workbench.runtime.display import Summarised, Summary, counted
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.tracers import is_traced
 
@@ -50,7 +50,7 @@ class Failure(NamedTuple):
     reason: str
 
 
-class Solution(eqx.Module):
+class Solution(Summarised, eqx.Module):
     """Simulated series. A series that failed is NaN from there on.
 
     `t` and each entry of `y` are `(series, sample, ...)`, or a list of arrays for ragged data.
@@ -110,9 +110,3 @@ class Solution(eqx.Module):
         rows += [(f"series {i}", f"after t = {time:.6g}, {why}") for i, time, why in failures[:3]]
         outcome = f"{len(failures):,} failed" if failures else "all solved"
         return Summary(f"Solution: {np.size(self._ending):,} series, {outcome}", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from workbench.runtime.display import Summary, byte_size, counted
+from workbench.runtime.display import Summarised, Summary, byte_size, counted
 from workbench.runtime.memory import measured
 from workbench.runtime.progress import Job, Progress, Stop
 from workbench.ude.model import UDE
@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(repr=False)
-class Throughput:
+class Throughput(Summarised):
     solution: Solution
     timings: list[Timing] = field(default_factory=list)
     """The whole ensemble on the default device comes first."""
@@ -45,12 +45,6 @@ class Throughput:
             *((f"member {i}", f"at t = {time:.4g}, {why}") for i, time, why in failures[:1]),
         ]
         return Summary(f"{counted(members, 'member')}, {len(failures):,} failed", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 def throughput_job(

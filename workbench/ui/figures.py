@@ -39,8 +39,12 @@ def as_html(figure: Figure, description: str) -> str:
             axis.set_minor_formatter(NullFormatter())
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=130)
-    source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
-    return f'<img src="{source}" alt="{escape(description)}" style="width:100%">'
+    return png_tag(picture.getvalue(), description, "width:100%")
+
+
+def png_tag(png: bytes, description: str, style: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img src="{source}" alt="{escape(description)}" style="{style}">'
 
 
 def plain(name: str) -> str:

@@ -1,6 +1,5 @@
 """Pictures of a deconvolution: before and after, with a line profile."""
 
-import base64
 import io
 import math
 from typing import Any
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 
 from workbench.imaging.result import Deconvolution
 from workbench.runtime.errors import WorkbenchError, whole_number
-from workbench.ui.figures import as_html, new_figure, panel_figure
+from workbench.ui.figures import as_html, new_figure, panel_figure, png_tag
 
 _THUMBNAIL_PIXELS = 256
 
@@ -56,11 +55,10 @@ def thumbnail(frame: Any) -> str:
     matplotlib.image.imsave(
         picture, plane, cmap="gray", vmax=np.quantile(plane, 0.999), format="png"
     )
-    source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
     style = (
         f"width:{_THUMBNAIL_PIXELS}px;min-height:24px;max-height:400px;image-rendering:pixelated"
     )
-    return f'<img src="{source}" alt="The present estimate" style="{style}">'
+    return png_tag(picture.getvalue(), "The present estimate", style)
 
 
 def _planes(result: Deconvolution, array: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.runtime.display import Summary, counted
+from workbench.runtime.display import Summarised, Summary, counted
 from workbench.runtime.errors import CorruptFileError, FileError, NewerFileError
 from workbench.runtime.storage import container, disk
 
@@ -12,7 +12,7 @@ _SHOWN = 10
 
 
 @dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Summarised):
     """True if no file is damaged."""
 
     good: list[Path] = field(default_factory=list)
@@ -40,12 +40,6 @@ class Verification:
             rows += [(label, line) for line in lines[:_SHOWN] + more]
         counts = ", ".join(f"{len(lines):,} {label}" for label, lines in groups.items() if lines)
         return Summary(f"Files: {counts or 'none'}", rows)
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
 
 def verify(path: Any) -> Verification:

@@ -77,6 +77,9 @@ class Record:
     def steps(self) -> int:
         return len(self._history)
 
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(self._history).astype({"held_out": float})
+
     def _fit(self, status: Status, score: Score, held_out: float | None) -> Fit:
         model, params = self._fitted()
         return Fit(
@@ -87,7 +90,7 @@ class Record:
             loss=score.loss,
             held_out=held_out,
             series_used=int(np.count_nonzero(~np.isnan(self.schedule.descent.series_loss))),
-            history=pd.DataFrame(self._history).astype({"held_out": float}),
+            history=self.table(),
             notes=tuple(self._notes),
         )
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-import pandas as pd
 
 from workbench.data.dataset import Dataset
 from workbench.runtime.compilation import program_digest
@@ -63,9 +62,7 @@ def capture(record: Record, copied: bool = False) -> dict[str, Any]:
         label: {name: _saved(getattr(part, name)) for name in names}
         for label, (part, names) in _parts(record).items()
     }
-    state["record"]["_history"] = pd.DataFrame(state["record"]["_history"]).astype(
-        {"held_out": float}
-    )
+    state["record"]["_history"] = record.table()
     if copied:
         state = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, state)
     return state | {"model": record.schedule.problem.unknowns.adopted}
