@@ -16,7 +16,9 @@ from workbench.runtime.errors import (
     WorkbenchWarning,
 )
 from workbench.runtime.storage.verification import verify
+from workbench.ude.discover import discover
 from workbench.ude.fit import fit
+from workbench.ude.law import Law
 from workbench.ude.model import UDE
 from workbench.ude.neural import Neural
 from workbench.ude.param import Param
@@ -34,6 +36,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Fit",
+    "Law",
     "MemoryLimitError",
     "Neural",
     "Param",
@@ -41,6 +44,7 @@ __all__ = [
     "WorkbenchError",
     "WorkbenchWarning",
     "deconvolve",
+    "discover",
     "fit",
     "imaging",
     "load",

@@ -13,15 +13,21 @@ from workbench.runtime.storage.decoder import Decoder
 from workbench.runtime.storage.encoder import Encoder
 from workbench.sphere import Quadrature, Scaled, study
 from workbench.ude import throughput
+from workbench.ude.formula import Formula
+from workbench.ude.law import Law
 from workbench.ude.result import Fit
 from workbench.ude.solution import Failure, Solution
+from workbench.ude.uncertainty.covariance import Covariance
 
 # These names, and each class's field names, are part of the file format.
 RESULTS: dict[str, type] = {
+    "Covariance": Covariance,
     "Dataset": Dataset,
     "Deconvolution": Deconvolution,
     "Failure": Failure,
     "Fit": Fit,
+    "Formula": Formula,
+    "Law": Law,
     "Minimum": Minimum,
     "Phantom": Phantom,
     "Quadrature": Quadrature,

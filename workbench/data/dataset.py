@@ -31,6 +31,8 @@ class Dataset(Summarised):
     interpolation: dict[str, str]
     guessed: frozenset[str]
     """The inputs whose interpolation the user left unsaid."""
+    notes: tuple[str, ...] = ()
+    """What `read_table` made of the file."""
 
     @staticmethod
     def from_arrays(
@@ -151,6 +153,17 @@ class Dataset(Summarised):
             constants={name: values[series] for name, values in self.constants.items()},
         )
 
+    def _spacing(self) -> str:
+        steps = np.delete(np.diff(self.t), self.offsets[1:-1] - 1)
+        if not len(steps):
+            return ""
+        usual = np.median(steps)
+        gaps = steps > 1.9 * usual
+        if np.ptp(steps[~gaps]) > 0.1 * usual:
+            return f", uneven, {steps.min():.4g} to {steps.max():.4g} apart"
+        longest = f", with {counted(gaps.sum(), 'gap')} of up to {steps.max():.4g}"
+        return f", every {usual:.6g}{longest * bool(gaps.any())}"
+
     def _summary(self) -> Summary:
         def extent(values: np.ndarray) -> str:
             missing = np.isnan(values)
@@ -160,12 +173,13 @@ class Dataset(Summarised):
             gaps = f", {missing.sum():,} missing" if missing.any() else ""
             return f"{np.nanmin(values):.4g} to {np.nanmax(values):.4g}{shape}{gaps}"
 
-        rows = [("time", f"{self.t.min():.12g} to {self.t.max():.12g}")]
+        rows = [("time", f"{self.t.min():.12g} to {self.t.max():.12g}{self._spacing()}")]
         rows += [(f"observed {name}", extent(values)) for name, values in self.observed.items()]
         for name, values in self.inputs.items():
             kind = self.interpolation[name] + " (guessed)" * (name in self.guessed)
             rows.append((f"input {name}", f"{extent(values)}, {kind}"))
         rows += [(f"constant {name}", extent(values)) for name, values in self.constants.items()]
+        rows += [("read with", ", ".join(self.notes))] * bool(self.notes)
         shortest, longest = self.lengths.min(), self.lengths.max()
         samples = f"{shortest:,} to " * int(shortest < longest) + counted(longest, "sample")
         return Summary(f"Dataset: {len(self):,} series of {samples}", rows)

@@ -3,36 +3,40 @@
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from itertools import islice
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from workbench.data import cells
-from workbench.data.arrays import as_float64
 from workbench.data.dataset import Dataset, checked_dataset, offsets_of
-from workbench.data.delimited import DelimitedText, folded
-from workbench.runtime.errors import DataError, listing, positive_number, suggest
+from workbench.data.reading import cells
+from workbench.data.reading.columns import Column, Table, Wanted, from_arrays, of_frame
+from workbench.data.reading.folders import files_of
+from workbench.data.reading.formats import table_in
+from workbench.runtime.display import counted
+from workbench.runtime.errors import DataError, listing, positive_number
 from workbench.runtime.events import warn
 
-Column: TypeAlias = str | int
 Role: TypeAlias = Sequence[str] | Mapping[str, Column]
+Source: TypeAlias = str | os.PathLike[str]
 
-_ROWS_AT_ONCE = 512
+_MOST_NOTES = 8
 
 
-class _Table(NamedTuple):
-    """The wanted columns. The series column, and a time that is no number, stay as they came."""
+class _Sorted(NamedTuple):
+    """One table's rows, by series and then by time."""
 
-    columns: dict[Column, Any]
+    ids: np.ndarray
+    lengths: np.ndarray
+    t: np.ndarray
+    columns: dict[Column, np.ndarray]
     locate: Callable[[int, Column | None], str]
+    notes: list[str]
 
 
 def read_table(
-    source: str | os.PathLike[str] | pd.DataFrame,
+    source: Source | Sequence[Source] | pd.DataFrame,
     *,
     observed: Role,
     time: Column | None = None,
@@ -42,8 +46,11 @@ def read_table(
     constants: Role = (),
     interpolation: Mapping[str, str] | str | None = None,
     decimal: str | None = None,
+    sheet: str | int | None = None,
 ) -> Dataset:
-    """Read a CSV or similar text file, or a DataFrame, with one row per sample.
+    """Read a table with one row per sample: text, Excel, Parquet, MATLAB, NumPy or a DataFrame.
+
+    A folder, a pattern such as "runs/*.csv" or a list of paths gives one series per file.
 
     `observed`, `inputs` and `constants` each list column names, or map names in the model to column
     names or positions. Give a `time` column, or the interval `dt` between rows. Rows with the same
@@ -65,37 +72,80 @@ def read_table(
         raise DataError(f'decimal must be "." or ",", got {decimal!r}.')
     by_name = roles[0] | roles[1] | roles[2]
     numeric = [column for role in roles for column in role.values()]
-    for column in [*numeric, time, series]:
+    for column in [*numeric, time, series, sheet]:
         if not isinstance(column, str | numbers.Integral | None):
-            raise DataError(f"A column is given by its name or position, got {column!r}.")
+            raise DataError(f"A column or sheet is given by its name or position, got {column!r}.")
+    dt = None if dt is None else positive_number("dt", dt)
+    wanted = Wanted(numeric, time, series, decimal, sheet)
     if isinstance(source, pd.DataFrame):
-        table = _from_frame(source, numeric, time, series, decimal)
-    elif isinstance(source, str | os.PathLike):
-        table = _from_text(Path(source).expanduser(), numeric, time, series, decimal)
+        rows = _sorted(from_arrays(of_frame(source, "The DataFrame"), wanted), wanted, dt)
     else:
-        raise DataError(f"source must be a path or a DataFrame, got {type(source).__name__}.")
+        paths, labels, notes = files_of(source)
+        parts = [_sorted(table_in(path, wanted), wanted, dt) for path in paths]
+        rows = parts[0] if labels is None else _joined(parts, labels, series is not None, notes)
 
-    count = len(table.columns[numeric[0]])
+    def locate(row: int, name: str | None) -> str:
+        return rows.locate(row, by_name[name] if name else time)
+
+    offsets = offsets_of(rows.lengths)
+    measured, driving, fixed = (
+        {name: rows.columns[c] for name, c in role.items()} for role in roles
+    )
+    fixed = {name: _constant(name, values, offsets, locate) for name, values in fixed.items()}
+    data = checked_dataset(
+        rows.ids, offsets, rows.t, measured, driving, fixed, interpolation, locate
+    )
+    return replace(data, notes=tuple(rows.notes))
+
+
+def _sorted(table: Table, wanted: Wanted, dt: float | None) -> _Sorted:
+    time, series, notes = wanted.time, wanted.series, table.notes
+    count = len(table.columns[wanted.numeric[0]])
     codes, ids = (np.zeros(count, int), np.arange(1)) if series is None else _series(table, series)
-    offsets = offsets_of(np.bincount(codes))
+    lengths, order = np.bincount(codes), np.argsort(codes, kind="stable")
     if time is None:
-        order = np.argsort(codes, kind="stable")
-        t = (np.arange(count) - offsets[codes[order]]) * positive_number("dt", dt)
+        t = (np.arange(count) - offsets_of(lengths)[codes[order]]) * dt
     else:
         t = table.columns[time]
         if not isinstance(t, np.ndarray):
-            t = cells.times(t, codes, lambda row: table.locate(row, time))
-        order = np.lexsort((t, codes))
+            t, origin = cells.times(t, codes, lambda row: table.locate(row, time))
+            notes = [*notes, f"times as seconds since {origin}"]
+        if np.isnan(t).all():
+            raise DataError(f"{table.locate(0, time)}: this column is empty. Give dt in its place.")
+        as_written, order = order, np.lexsort((t, codes))
+        notes = notes + ["rows sorted by time"] * (not np.array_equal(order, as_written))
         t = t[order]
+    columns = {column: table.columns[column][order] for column in wanted.numeric}
+    locate = table.locate
+    return _Sorted(ids, lengths, t, columns, lambda row, column: locate(order[row], column), notes)
 
-    def locate(row: int, name: str | None) -> str:
-        return table.locate(order[row], by_name[name] if name else time)
 
-    measured, driving, fixed = (
-        {name: table.columns[c][order] for name, c in role.items()} for role in roles
+def _joined(parts: list[_Sorted], labels: list[str], by_column: bool, notes: list[str]) -> _Sorted:
+    """Series never run on from one file into another."""
+    starts = offsets_of(np.array([len(part.t) for part in parts]))
+
+    def locate(row: int, column: Column | None) -> str:
+        index = np.searchsorted(starts, row, "right") - 1
+        return parts[index].locate(row - starts[index], column)
+
+    if by_column:
+        labels = [
+            f"{label}/{x}" for label, part in zip(labels, parts, strict=True) for x in part.ids
+        ]
+    found = list(dict.fromkeys(note for part in parts for note in part.notes))
+    return _Sorted(
+        np.array(labels, object),
+        np.concatenate([part.lengths for part in parts]),
+        np.concatenate([part.t for part in parts]),
+        {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns},
+        locate,
+        [
+            counted(len(parts), "file"),
+            *notes,
+            *found[:_MOST_NOTES],
+            *["…"] * (len(found) > _MOST_NOTES),
+        ],
     )
-    fixed = {name: _constant(name, values, offsets, locate) for name, values in fixed.items()}
-    return checked_dataset(ids, offsets, t, measured, driving, fixed, interpolation, locate)
 
 
 def _role(role: str, columns: Any) -> dict[str, Column]:
@@ -107,129 +157,7 @@ def _role(role: str, columns: Any) -> dict[str, Column]:
     return dict(columns) if isinstance(columns, Mapping) else {name: name for name in columns}
 
 
-def _position(column: Column, header: Sequence[Any], width: int, source: object) -> int:
-    if not isinstance(column, str):
-        if not -width <= column < width:
-            raise DataError(f"{source} has {width} columns, counted from 0, so no column {column}.")
-        return column
-    for same in (lambda name: str(name).strip(), folded):
-        matches = [index for index, name in enumerate(header) if same(name) == same(column)]
-        if len(matches) > 1:
-            raise DataError(f"{source} has {column!r} at positions {matches}. Give the position.")
-        if matches:
-            return matches[0]
-    hint = (
-        suggest(column, header)
-        if len(header)
-        else 'It has no header: give positions, as in {"x": 1}.'
-    )
-    raise DataError(f"{source} has no column {column!r}. {hint}")
-
-
-def _positions(
-    columns: list[Any], header: Sequence[Any], width: int, source: object
-) -> dict[Column, int]:
-    places = {c: _position(c, header, width, source) for c in columns if c is not None}
-    names = [column for column in places if isinstance(column, str)]
-    for name in names:  # "V" must not stand in for a missing "v" when both are asked for.
-        if len(twins := [other for other in names if places[other] == places[name]]) > 1:
-            raise DataError(
-                f"{source} has one column for {listing(twins)}. Available: {listing(header)}."
-            )
-    return places
-
-
-def _from_text(
-    path: Path,
-    numeric: list[Column],
-    time: Column | None,
-    series: Column | None,
-    decimal: str | None,
-) -> _Table:
-    wanted = [*numeric, time, series]
-    names = [column for column in wanted if isinstance(column, str)]
-    text = DelimitedText(
-        path, names, [c for c in [*numeric, time] if not isinstance(c, str | None)]
-    )
-    places = _positions(wanted, text.header, text.width, path)
-    if not text.sample:
-        raise DataError(f"{path} has a header but no rows of numbers.")
-
-    def sampled(column: Column) -> list[str]:
-        return [row[places[column]] for _, row in text.sample if len(row) >= text.width]
-
-    if time is not None and cells.is_number(
-        next((c for c in sampled(time) if not cells.is_blank(c)), "0")
-    ):
-        numeric = [*numeric, time]
-    decimal = decimal or cells.decimal_mark(cell for column in numeric for cell in sampled(column))
-    lines: list[int] = []
-
-    def locate(row: int, column: Column | None, start: int = 0) -> str:
-        return f"{path}, line {lines[start + row]}, column {column!r}"
-
-    # In small parts, so that a large file is never held as one string per cell.
-    parts: dict[Column, list[Any]] = {column: [] for column in places}
-    labels: dict[str, str] = {}
-    rows = text.rows()
-    while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-        done = len(lines)
-        numbers_in_file, records = zip(*chunk, strict=True)
-        lines += numbers_in_file
-        by_column = list(zip(*records, strict=True))
-        for column, place in places.items():
-            if column in numeric:
-                where = partial(locate, column=column, start=done)
-                parts[column].append(cells.numbers(by_column[place], decimal, where))
-            else:
-                parts[column] += map(labels.setdefault, by_column[place], by_column[place])
-    if time is None and text.empty_line and series is None:
-        warn(f"{path}, line {text.empty_line} is empty, so it is no sample. Write NaN for a gap.")
-    columns = {c: np.concatenate(part) if c in numeric else part for c, part in parts.items()}
-    return _Table(columns, locate)
-
-
-def _from_frame(
-    frame: pd.DataFrame,
-    numeric: list[Column],
-    time: Column | None,
-    series: Column | None,
-    decimal: str | None,
-) -> _Table:
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    header = [*frame.columns, *levels]
-    places = _positions([*numeric, time, series], header, frame.shape[1], "The DataFrame")
-    if frame.empty:
-        raise DataError("The DataFrame has no rows.")
-
-    def locate(row: int, column: Column | None) -> str:
-        return f"The DataFrame, row {frame.index[row]}, column {column!r}"
-
-    columns: dict[Column, Any] = {}
-    for column, place in places.items():
-        is_level = place >= frame.shape[1]
-        values = (
-            pd.Series(frame.index.get_level_values(header[place]))
-            if is_level
-            else frame.iloc[:, place]
-        )
-        if column == series and column not in numeric:
-            columns[column] = values
-        elif values.dtype.kind in "biuf":
-            columns[column] = values.to_numpy(np.float64, na_value=np.nan)
-        elif values.dtype.kind in "mMc":
-            columns[column] = as_float64(values, f"Column {column!r}")
-        else:
-            text = ["" if pd.isna(value) else str(value) for value in values]
-            if column != time or cells.is_number(text[0]):
-                mark = decimal or cells.decimal_mark(text[:2000])
-                columns[column] = cells.numbers(text, mark, partial(locate, column=column))
-            else:
-                columns[column] = text
-    return _Table(columns, locate)
-
-
-def _series(table: _Table, column: Column) -> tuple[np.ndarray, np.ndarray]:
+def _series(table: Table, column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Each row's series, and the series' labels in sorted order."""
     codes, found = pd.factorize(pd.Series(table.columns[column]), use_na_sentinel=False)
     labels = pd.Series(["" if pd.isna(label) else str(label).strip() for label in found])

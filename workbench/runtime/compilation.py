@@ -4,18 +4,38 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from workbench.runtime.tracers import is_traced
 
 # For loops of small arrays, XLA's older CPU emitters compile in half the time and run as fast.
 _WISHES: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 _KEPT = 12
+
+
+class Flat(NamedTuple):
+    """A tree as `jax.jit` takes it: its arrays, and a key that holds everything else."""
+
+    key: tuple[Any, tuple[Any, ...]]
+    arrays: list[Any]
+
+    @staticmethod
+    def of(tree: Any) -> "Flat":
+        leaves, structure = jax.tree.flatten(tree)
+        static = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+        arrays = [None if kept else leaf for leaf, kept in zip(leaves, static, strict=True)]
+        return Flat((structure, static), arrays)
+
+    def tree(self) -> Any:
+        structure, static = self.key
+        pairs = zip(self.arrays, static, strict=True)
+        return jax.tree.unflatten(structure, (x if kept is None else kept[1] for x, kept in pairs))
 
 
 def recent_jit(
@@ -28,24 +48,19 @@ def recent_jit(
     """
 
     @functools.lru_cache(_KEPT)
-    def variant(structure: Any, static: tuple[Any, ...]) -> Callable[..., Any]:
+    def variant(key: Any) -> Callable[..., Any]:
         def of_arrays(*arrays: Any) -> Any:
-            leaves = (
-                x if kept is None else kept[1] for x, kept in zip(arrays, static, strict=True)
-            )
-            return function(*jax.tree.unflatten(structure, leaves))
+            return function(*Flat(key, list(arrays)).tree())
 
         of_arrays.__name__ = function.__name__
-        donated = range(structure.children()[0].num_leaves * consumes_first)
+        donated = range(key[0].children()[0].num_leaves * consumes_first)
         options = _options() if quick else None
         return jax.jit(of_arrays, donate_argnums=tuple(donated), compiler_options=options)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        static: Any = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        arrays = (None if kept else leaf for leaf, kept in zip(leaves, static, strict=True))
-        return variant(structure, static)(*arrays)
+        flat = Flat.of(args)
+        return variant(flat.key)(*flat.arrays)
 
     return call
 
@@ -53,6 +68,51 @@ def recent_jit(
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a small hot loop that is only ever called outside other transformations."""
     return recent_jit(function, quick=True)
+
+
+def split_jit(in_axes: tuple[Any, ...], out_axes: tuple[int, ...]) -> Callable[..., Any]:
+    """`quick_jit` for `function(model, *arrays)`, with each array cut along an axis by device.
+
+    Call the result as `kernel(Flat.of(model), devices)(*arrays)`.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.lru_cache(_KEPT)
+        def variant(key: Any, devices: tuple[Any, ...]) -> Callable[..., Any]:
+            def of_arrays(model: list[Any], *arrays: Any) -> Any:
+                return function(Flat(key, model).tree(), *arrays)
+
+            of_arrays.__name__ = function.__name__
+            if len(devices) == 1:
+                return jax.jit(of_arrays, compiler_options=_options())
+            given = tuple(NamedSharding(_mesh(devices), _spec(x)) for x in (None, *in_axes))
+            split = on_devices(of_arrays, devices, (None, *in_axes), out_axes)
+            return jax.jit(split, in_shardings=given, compiler_options=_options())
+
+        return lambda model, devices: functools.partial(variant(model.key, devices), model.arrays)
+
+    return decorate
+
+
+def on_devices(
+    function: Callable[..., Any], devices: tuple[Any, ...], in_axes: Any, out_axes: Any
+) -> Callable[..., Any]:
+    """Each device runs `function` on its part of the arrays, and they exchange nothing."""
+    given, returned = (
+        jax.tree.map(_spec, axes, is_leaf=lambda axis: axis is None) for axes in (in_axes, out_axes)
+    )
+    # The check refuses any loop whose carry starts as a constant, as Diffrax's do.
+    return jax.shard_map(
+        function, mesh=_mesh(devices), in_specs=given, out_specs=returned, check_vma=False
+    )
+
+
+def _mesh(devices: tuple[Any, ...]) -> Mesh:
+    return Mesh(np.array(devices), ["devices"])
+
+
+def _spec(axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices")
 
 
 def program_digest(program: ClosedJaxpr, *, portable: bool = False) -> str:

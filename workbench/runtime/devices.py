@@ -33,6 +33,15 @@ def current_device() -> Any:
     return device
 
 
+def current_devices() -> tuple[Any, ...]:
+    """All of this process's devices, unless `jax.default_device` names one."""
+    return tuple(jax.local_devices() if jax.default_device.value is None else [current_device()])
+
+
+def on_accelerator() -> bool:
+    return bool(current_device().platform != "cpu")
+
+
 def with_current_settings(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Wrap `function` to run in any thread as it would in this one.
 

@@ -1,7 +1,12 @@
 """One description of a result, shown as text or as HTML."""
 
+from collections.abc import Iterable
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+_LEFT = 'style="text-align:left;padding:2px 12px 2px 4px;line-height:1.5"'
 
 
 class Summary(NamedTuple):
@@ -13,16 +18,11 @@ class Summary(NamedTuple):
         return "\n".join([self.title, *(f"  {label:{width}}  {cell}" for label, cell in self.rows)])
 
     def html(self) -> str:
-        left = 'style="text-align:left;padding:2px 12px 2px 4px;line-height:1.5"'
         rows = "".join(
-            f"<tr><th {left}>{escape(label)}</th><td {left}>{escape(cell)}</td></tr>"
+            f"<tr><th {_LEFT}>{escape(label)}</th><td {_LEFT}>{escape(cell)}</td></tr>"
             for label, cell in self.rows
         )
-        # These classes stop MathJax from reading a dollar sign in a name as mathematics.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(self.title)}</b>'
-            f'<table style="margin-left:0;table-layout:auto">{rows}</table></div>'
-        )
+        return _in_table(self.title, rows)
 
 
 class Summarised:
@@ -47,3 +47,24 @@ def byte_size(count: float) -> str:
         if count >= size:
             return f"{count / size:,.{digits}f} {unit}"
     return counted(int(count), "byte")
+
+
+def as_table(frame: pd.DataFrame) -> str:
+    """HTML in which names stay text."""
+
+    def row(tag: str, cells: Iterable[Any]) -> str:
+        texts = (
+            "" if pd.isna(x) else f"{x:.4g}" if isinstance(x, float) else str(x) for x in cells
+        )
+        return "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(x)}</{tag}>" for x in texts) + "</tr>"
+
+    rows = [row("th", frame.columns), *(row("td", x) for x in frame.itertuples(index=False))]
+    return _in_table("", "".join(rows))
+
+
+def _in_table(title: str, rows: str) -> str:
+    # These classes stop MathJax from reading a dollar sign in a name as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto"><b>{escape(title)}</b>'
+        f'<table style="margin-left:0;table-layout:auto">{rows}</table></div>'
+    )

@@ -34,6 +34,10 @@ class MissingFileError(FileError, FileNotFoundError):
     """There is no such file."""
 
 
+class TeamError(WorkbenchError):
+    """Another process of a distributed job has failed."""
+
+
 class WorkbenchWarning(UserWarning):
     """A job went on, but its result deserves a second look."""
 

@@ -25,6 +25,7 @@ class Watcher(Protocol):
 
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
 @contextmanager
@@ -38,8 +39,22 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
+@contextmanager
+def without_repeats(said: set[str]) -> Iterator[None]:
+    """Collect warnings in `said`, and pass on only new ones."""
+    token = _said.set(said)
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
 def warn(message: str) -> None:
     """Tell the watcher, or else raise a Python warning that points at the user's line."""
+    if (said := _said.get()) is not None:
+        if message in said:
+            return
+        said.add(message)
     if watcher := _watcher.get():
         watcher.warned(message)
         return

@@ -19,6 +19,10 @@ Room = tuple[float, str]
 def rooms() -> Iterator[Room]:
     # First, since starting JAX's backend takes a gigabyte of address space.
     yield from _device()
+    yield from host_rooms()
+
+
+def host_rooms() -> Iterator[Room]:
     yield psutil.virtual_memory().available, "the machine's free memory"
     yield from _cgroups()
     held = psutil.Process().memory_info()

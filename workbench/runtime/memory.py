@@ -19,7 +19,7 @@ import psutil
 from workbench.runtime import events
 from workbench.runtime.display import byte_size
 from workbench.runtime.errors import MemoryLimitError, WorkbenchError
-from workbench.runtime.limits import rooms
+from workbench.runtime.limits import host_rooms, rooms
 
 MemoryLimit: TypeAlias = str | float | None
 Result = TypeVar("Result")
@@ -75,6 +75,12 @@ class Budget:
         limit = parse_limit(memory_limit)
         free, tightest = min(rooms())
         return cls(limit, max(int(free - COMPILER_BYTES), 0), tightest)
+
+    @classmethod
+    def of_host(cls) -> "Budget":
+        """For work that JAX has no part in. It starts no backend."""
+        free, tightest = min(host_rooms())
+        return cls(None, max(int(free), 0), tightest)
 
     @property
     def size(self) -> int:

@@ -6,13 +6,15 @@ best result it has.
 
 import sys
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from tqdm import tqdm
 
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.signals import HeldSignals
+from workbench.runtime.team import Team
 
 Result = TypeVar("Result")
 
@@ -53,6 +55,37 @@ def drive(job: Job[Result], proceed: Callable[[Progress], bool]) -> Result:
         job.close()
 
 
+def relayed(
+    job: Job[Result],
+    context: Callable[[], AbstractContextManager[Any]],
+    after: Progress | None = None,
+    label: str = "",
+) -> Generator[Progress, None, tuple[Result, Progress | None, bool]]:
+    """Run `job` as a part of another, inside `context` only while it works.
+
+    Its steps and seconds go on from `after`. Gives its result, the last progress, and whether it
+    was stopped.
+    """
+    last, stopped = after, False
+    try:
+        while True:
+            with context():
+                last = job.throw(Stop()) if stopped else next(job)
+            last = replace(last, activity=label + last.activity)
+            if after:
+                last = replace(
+                    last, step=after.step + last.step, seconds=after.seconds + last.seconds
+                )
+            try:
+                yield last
+            except Stop:
+                stopped = True
+    except StopIteration as finished:
+        return finished.value, last, stopped
+    finally:
+        job.close()
+
+
 def run(
     job: Job[Result], callback: Callable[[Progress], Any] | None, show_bar: bool, saves: bool
 ) -> Result:
@@ -68,7 +101,7 @@ def run(
 
     def proceed(progress: Progress) -> bool:
         nonlocal bar
-        if show_bar:
+        if show_bar and Team.current().leads:
             line = f"step {progress.step}, {progress.seconds:.1f} s, loss {progress.loss:.4g}"
             line = f"{line}: {progress.activity}"
             if bar is None:  # Opened late, so that an error about the input stands alone.

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from workbench.runtime.errors import WorkbenchError, listing, suggest
+from workbench.ude.formula import Formula
 from workbench.ude.model import UDE, InitialRule, Shape
 from workbench.ude.neural import Neural
 from workbench.ude.param import Param
@@ -53,7 +54,7 @@ class Names:
 class _Deferred:
     """A network's value, computed when read: `initial` has no states to feed it."""
 
-    def __init__(self, name: str, network: Neural, known: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, network: Neural | Formula, known: Mapping[str, Any]) -> None:
         self._name, self._network, self._known = name, network, known
 
     def evaluate(self) -> jax.Array:
@@ -108,7 +109,9 @@ class Equations(eqx.Module):
         signals = {name: u[index] for index, name in enumerate(self.signals)}
         known = signals | states | {"t": t}
         params = {
-            name: _Deferred(name, value, known) if isinstance(value, Neural) else _value_of(value)
+            name: _Deferred(name, value, known)
+            if isinstance(value, Neural | Formula)
+            else _value_of(value)
             for name, value in self.model.params.items()
         }
         groups = {"y": states, "u": signals, "p": params}

@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench.runtime.display import Summarised, Summary
 from workbench.runtime.errors import WorkbenchError, listing, suggest, whole_number
+from workbench.ude.formula import Formula
 from workbench.ude.neural import Neural, rebuilt, with_fields
 from workbench.ude.param import Param, finite_array, show_numbers
 
@@ -83,7 +84,7 @@ class UDE(Summarised, eqx.Module):
         def describe(value: Any) -> str:
             if isinstance(value, InitialRule):
                 return "a function of u and p"
-            if isinstance(value, Param | Neural):
+            if isinstance(value, Param | Neural | Formula):
                 return repr(value)
             is_module = isinstance(value, eqx.Module)
             return type(value).__name__ if is_module else f"{show_numbers(value)} (fixed)"
@@ -98,14 +99,27 @@ def networks(model: UDE) -> dict[str, Neural]:
     return {name: value for name, value in model.params.items() if isinstance(value, Neural)}
 
 
+def terms(model: UDE) -> dict[str, Neural | Formula]:
+    return {name: x for name, x in model.params.items() if isinstance(x, Neural | Formula)}
+
+
+def require_term(model: UDE, name: Any) -> Neural | Formula:
+    if not isinstance(name, str) or name not in terms(model):
+        raise WorkbenchError(
+            f"{name!r} is not a Neural of this model. {suggest(name, terms(model))}"
+        )
+    return model.params[name]
+
+
 def with_params(model: UDE, changed: Mapping[str, Any]) -> UDE:
     return with_fields(model, params={**model.params, **changed})
 
 
-def require_model(model: Any) -> None:
+def require_model(model: Any) -> UDE:
     if not isinstance(model, UDE):
         hint = " Pass its .model." if hasattr(model, "model") else ""
         raise WorkbenchError(f"model must be a UDE, got {type(model).__name__}.{hint}")
+    return model
 
 
 def _named(role: str, values: Any) -> Iterable[tuple[str, Any]]:

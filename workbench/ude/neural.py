@@ -2,9 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -18,22 +16,7 @@ from workbench.ude.param import finite_array
 
 Module = TypeVar("Module", bound=eqx.Module)
 
-_NARROW, _THIN = 8, 4
-_elementwise = ContextVar("elementwise", default=False)
-
-
-@contextmanager
-def narrow_layers_elementwise() -> Iterator[None]:
-    """Trace narrow layers as arithmetic that XLA fuses, in place of matrix products.
-
-    That is quicker on a few points, or for each point's own derivative. A gradient that is summed
-    over many points takes five times longer.
-    """
-    token = _elementwise.set(True)
-    try:
-        yield
-    finally:
-        _elementwise.reset(token)
+_THIN = 4
 
 
 def with_fields(module: Module, **fields: Any) -> Module:
@@ -118,10 +101,7 @@ class Neural(eqx.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         """The term at the given inputs, by position or name. Leading axes broadcast."""
-        given = dict(zip(self.inputs, args, strict=False)) | kwargs
-        if given.keys() != set(self.inputs) or len(args) + len(kwargs) != len(given):
-            raise WorkbenchError(f"This term takes one value for each of {listing(self.inputs)}.")
-        x = self._features([jnp.asarray(given[name], float) for name in self.inputs])
+        x = features(self.inputs, self.input_shapes, args, kwargs)
         centre, spread, scale = jax.lax.stop_gradient((self.centre, self.spread, self.scale))
         x = (x - centre) / spread
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
@@ -130,18 +110,29 @@ class Neural(eqx.Module):
         x = scale * (jax.nn.softplus(x) if self.positive else x)
         return x[..., 0] if self.outputs is None else x
 
-    def _features(self, values: list[jax.Array]) -> jax.Array:
-        columns = [
-            value.reshape(*value.shape[: value.ndim - len(shape)], math.prod(shape))
-            for value, shape in zip(values, self.input_shapes, strict=True)
-        ]
-        batch = jnp.broadcast_shapes(*(column.shape[:-1] for column in columns))
-        return jnp.concatenate([jnp.broadcast_to(c, (*batch, c.shape[-1])) for c in columns], -1)
-
     def __repr__(self) -> str:
         size = sum(layer.size for layer in self.weights + self.biases)
         state = "trained" if self.trained else "untrained"
         return f"network of {', '.join(self.inputs)}: {size:,} weights, {state}"
+
+
+def features(
+    names: tuple[str, ...],
+    shapes: tuple[tuple[int, ...], ...],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> jax.Array:
+    """A term's inputs, by position or name, side by side along a last axis."""
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if given.keys() != set(names) or len(args) + len(kwargs) != len(given):
+        raise WorkbenchError(f"This term takes one value for each of {listing(names)}.")
+    values = [jnp.asarray(given[name], float) for name in names]
+    columns = [
+        value.reshape(*value.shape[: value.ndim - len(shape)], math.prod(shape))
+        for value, shape in zip(values, shapes, strict=True)
+    ]
+    batch = jnp.broadcast_shapes(*(column.shape[:-1] for column in columns))
+    return jnp.concatenate([jnp.broadcast_to(c, (*batch, c.shape[-1])) for c in columns], -1)
 
 
 def rebuilt(network: Neural, input_shapes: tuple[tuple[int, ...], ...], width: int) -> Neural:
@@ -187,8 +178,6 @@ def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[
 
 def _product(x: jax.Array, weight: Any) -> jax.Array:
     inputs, outputs = weight.shape
-    if _elementwise.get() and x.ndim == 1 and min(inputs, outputs) <= _NARROW:
-        return (x[..., None] * weight).sum(-2)
     # A matrix product with so short a side runs far below the processor's speed.
     if inputs <= _THIN:
         first, *rest = (x[..., row, None] * weight[row] for row in range(inputs))

@@ -65,6 +65,7 @@ class Solution(Summarised, eqx.Module):
     _data: Dataset | None = None
     _rmse: dict[str, float] | None = None
     _warmup: int | None = None
+    _stderr: dict[str, Any] | None = None
 
     @property
     def ok(self) -> Any:
@@ -91,6 +92,21 @@ class Solution(Summarised, eqx.Module):
         if self._rmse is None:
             raise WorkbenchError("solve has no measurements to compare with. Use predict.")
         return self._rmse
+
+    @property
+    def stderr(self) -> dict[str, Any]:
+        """The standard error of each predicted quantity, without the noise of measuring it."""
+        if self._stderr is None:
+            raise WorkbenchError("Only a fit knows its errors. Call predict(fit, data).")
+        return self._stderr
+
+    def plot_residuals(self, series: Any = None) -> "Figure":
+        """Draw what the measurements differ by: in time, by size, and against their own past."""
+        from workbench.ui.plots import plot_residuals
+
+        if self._data is None:
+            raise WorkbenchError("solve has no measurements to compare with. Use predict.")
+        return plot_residuals(self, self._data, self._warmup, series)
 
     def plot(self, series: Any = None) -> "Figure":
         """Draw the series at these positions, by default the first few, and any measurements."""

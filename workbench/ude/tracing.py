@@ -15,7 +15,7 @@ from workbench.runtime.errors import WorkbenchError, listing, suggest
 from workbench.runtime.tracers import is_traced
 from workbench.runtime.user_code import explained
 from workbench.ude.equations import Equations, size_of
-from workbench.ude.model import UDE, Shape, networks, with_params
+from workbench.ude.model import UDE, Shape, networks, terms, with_params
 from workbench.ude.neural import with_fields
 
 _HOW_CALLED = "It is called for one series at one time, with each state in its declared shape."
@@ -88,7 +88,7 @@ def _without_history(model: UDE) -> UDE:
 
 def _check_network_inputs(model: UDE, signals: Sequence[str]) -> None:
     known = [*model.states, *signals, "t"]
-    for term, network in networks(model).items():
+    for term, network in terms(model).items():
         for name in network.inputs:
             if name not in known:
                 raise WorkbenchError(

@@ -1,6 +1,5 @@
 """The live panel, with the controls of a fit."""
 
-import inspect
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from workbench.data.dataset import Dataset
 from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
 from workbench.runtime.progress import Job
-from workbench.ude.fit import fit_job
+from workbench.ude.fit import default_options, fit_job
 from workbench.ude.fitting.checks import require_dataset
 from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
 from workbench.ude.model import UDE, networks, require_model, with_params
@@ -29,7 +28,7 @@ def fit_panel(model: UDE, data: Dataset, **options: Any) -> Panel:
     """
     require_model(model)
     require_dataset("data", data)
-    known = list(inspect.signature(fit_job).parameters)[2:]
+    known = list(default_options())
     for name in options.keys() - known:
         raise WorkbenchError(f"fit_panel has no option {name!r}. {suggest(name, known)}")
     first_method, first_batch = options.pop("method", "auto"), options.pop("batch_size", None)

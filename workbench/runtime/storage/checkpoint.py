@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from workbench.runtime.events import warn
 from workbench.runtime.storage import container, disk
 from workbench.runtime.storage.decoder import Decoder
 from workbench.runtime.storage.encoder import Encoder
+from workbench.runtime.team import ALONE, Team
 
 _LONGEST_WAIT_SECONDS = 60
 # Saving takes at most one part in this many of a job's time.
@@ -26,11 +27,15 @@ class Checkpoint:
         identity: Mapping[str, str],
         code: Mapping[str, str],
         types: Mapping[str, type],
+        team: Team = ALONE,
+        either: Collection[str] = (),
     ) -> None:
         """`identity` maps a phrase, such as "other data", to what must be the same on resuming.
 
         `code` is the same for digests of traced functions. `types` are the classes in the state.
+        Of the phrases in `either`, those that the file has too are compared, and one must be.
         """
+        self._team, self._either = team, either
         self.path, self._types = disk.as_path(path), types
         self._identity, self._code = dict(identity), dict(code)
         if self.path.is_dir():
@@ -41,10 +46,19 @@ class Checkpoint:
 
     @property
     def due(self) -> bool:
-        return time.perf_counter() >= self._next
+        return self._team.leads and time.perf_counter() >= self._next
 
     def resume(self, like: Any = None) -> Any:
         """The saved state, or None if there is no file."""
+        state = self._resumed(like) if self._team.leads else None
+        self._team.each(0)  # The others wait, since a damaged file may just have been replaced.
+        self._team.require_same(
+            str(self.path.exists()),
+            f"Only some processes see {self.path}. Keep it on a file system that all share.",
+        )
+        return state if self._team.leads else self._resumed(like)
+
+    def _resumed(self, like: Any) -> Any:
         if not self.path.exists():
             return None
         try:
@@ -65,6 +79,8 @@ class Checkpoint:
             return state
 
     def write(self, result: Any, state: Any) -> None:
+        if not self._team.leads:
+            return
         started, encoder, apart = time.perf_counter(), Encoder(self._types), Encoder(self._types)
         contents = {
             "value": encoder.node(result),
@@ -90,7 +106,10 @@ class Checkpoint:
         if "resume" not in (contents or {}):
             raise WorkbenchError(f"{path} is a saved file, but not a checkpoint. {_UNTOUCHED}")
         comparable = contents["jax"] == jax.__version__
+        absent = set(self._either) - contents["identity"].keys()
         for phrase, expected in (self._identity | (self._code if comparable else {})).items():
+            if phrase in absent and absent != set(self._either):
+                continue
             if (found := contents["identity"].get(phrase)) != expected:
                 values = f" ({found}, not {expected})" * (len(expected) < 64 and found is not None)
                 raise WorkbenchError(f"{path} is a checkpoint for {phrase}{values}. {_UNTOUCHED}")

@@ -87,7 +87,10 @@ class Decoder:
             return like
         if "result" in node:
             fields = self._named(node["fields"], {}, name, False, like)
-            return assembled(self._results[node["result"]], fields)
+            result = assembled(self._results[node["result"]], fields)
+            if hasattr(result, "_after_loading"):
+                result._after_loading()
+            return result
         if "object" in node:
             return self._object(node, like, name)
         (kind,) = (SEQUENCES[key] for key in node.keys() & SEQUENCES)

@@ -78,8 +78,14 @@ class Encoder:
         return {"tensor": name} | found[1]
 
     def _object(self, value: Any, name: str, within: str) -> dict[str, Any]:
+        # Inside a module, only what needs no template is stored as a result.
+        is_result = type(value) in self._results and (
+            within != "object" or hasattr(value, "_after_loading")
+        )
+        if is_result and hasattr(value, "_before_saving"):
+            value._before_saving()
         parts = parts_of(value)
-        if parts and type(value) in self._results and within != "object":
+        if parts and is_result:
             fields = self._named(parts.named, name, "result")
             return {"result": self._results[type(value)], "fields": fields}
         if parts:

@@ -6,28 +6,17 @@ import numpy as np
 
 from workbench.data.dataset import Dataset
 from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
-from workbench.runtime.errors import DataError, WorkbenchError, listing, whole_number
+from workbench.runtime.errors import DataError, WorkbenchError, listing
 from workbench.ude.fitting.problem import Problem
 
 
-def require_dataset(role: str, data: Any) -> None:
+def require_dataset(role: str, data: Any) -> Dataset:
     if not isinstance(data, Dataset):
         raise DataError(
             f"{role} must be a Dataset, got {type(data).__name__}. "
             "Make one with read_table or Dataset.from_arrays."
         )
-
-
-def check_options(batch_size: Any, resample: bool, window: Any, max_steps: Any, seed: Any) -> None:
-    whole_number("seed", seed, least=0)
-    if window is not None:
-        whole_number("window", window, least=2)
-    if max_steps is not None:
-        whole_number("max_steps", max_steps)
-    if batch_size is not None:
-        whole_number("batch_size", batch_size)
-    elif not resample:
-        raise WorkbenchError("resample=False keeps a sample of a fixed size. Give batch_size.")
+    return data
 
 
 def check_data(data: Dataset, validate: Dataset | None) -> None:

@@ -62,9 +62,9 @@ def choose(
 
 def _by_size(problem: Problem) -> tuple[str, str]:
     shared, own = len(problem.unknowns.shared), problem.unknowns.own_count
-    states, samples = len(problem.unknowns.state_scale), len(problem.data.t)
+    states, samples = len(problem.unknowns.state_scale), problem.team.sum(len(problem.data.t))
     reason = f"its size (parameters: {shared:,}, states: {states:,}, samples: {samples:,})"
     if shared <= _MOST_UNKNOWNS and states**2 * (shared + own) <= _MOST_SENSITIVITY_WORK:
         return "gauss-newton", reason
-    few = samples <= _MOST_LBFGS_SAMPLES or len(problem.data) <= _DESCENT_BATCH
+    few = samples <= _MOST_LBFGS_SAMPLES or problem.all_series <= _DESCENT_BATCH
     return "lbfgs" if few else "adam", reason

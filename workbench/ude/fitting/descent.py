@@ -84,7 +84,7 @@ class Descent:
             windows = self._batch(leg.sample, leg.limit is None)
             self._method.load(windows)
             return self._step(windows, self._sampler.batch_size, leg.rate)
-        step = self._step(leg.sample, len(leg.sample.distinct_series), 1.0)
+        step = self._step(leg.sample, self._series_in(leg.sample), 1.0)
         self.score = step.score
         return step
 
@@ -128,18 +128,21 @@ class Descent:
     def _batch(self, sample: Windows, whole: bool) -> Windows:
         windows = sample
         if self._sampler.minibatches:
-            windows = Windows.cut(self._problem.data, self._sampler.next_batch(), sample.length)
+            windows = self._sampler.next_batch(sample.length)
         if not whole:  # Short windows are many, and a rough step needs only a few.
-            most = max(len(windows.distinct_series), _ROUGH_BATCH_WINDOWS)
+            most = max(self._series_in(windows), _ROUGH_BATCH_WINDOWS)
             windows = self._sampler.thinned(windows, most)
         estimate_new(self._problem, windows, self._shortest)
         return windows
+
+    def _series_in(self, windows: Windows) -> int:
+        return int(self._problem.team.sum(len(windows.distinct_series)))
 
     def _plateau_status(self, watched: Windows) -> Status:
         problem = self._problem
         left = downhill_gain(problem, watched, np.ones(len(problem.unknowns.shared), bool))
         # Any part of the data offers a little gain, by chance.
-        chance = 10 / np.count_nonzero(~np.isnan(problem.target[watched.rows]))
+        chance = 10 / problem.team.sum(np.count_nonzero(~np.isnan(problem.target[watched.rows])))
         enough = Tolerance(0.02 + chance * self._sampler.minibatches, 1e-6).at(
             problem, self.score.loss
         )
@@ -166,11 +169,11 @@ class Descent:
         problem = self._problem
         point = settle(problem, windows, problem.point(windows), iterations=2)
         problem.keep(windows, point)
-        return Score.of(sweep(problem, windows, point, Derivatives.NONE), windows)
+        return Score.of(problem, sweep(problem, windows, point, Derivatives.NONE), windows)
 
     def _step(self, windows: Windows, series: int, rate: float) -> Step:
         result = self._method.step(rate)
-        if not result.solved.any() and np.isnan(self.series_loss).all():
+        if not result.any_solved and self._problem.team.all(np.isnan(self.series_loss).all()):
             raise WorkbenchError(
                 "With the starting values, every series or its derivative stops being finite "
                 f"within {windows.length} samples. Check the signs and sizes in params, keep the "
@@ -178,4 +181,4 @@ class Descent:
             )
         cost, values = (np.bincount(windows.owner, part) for part in (result.cost, result.count))
         self.series_loss[windows.distinct_series] = cost / values.clip(min=1)
-        return Step(Score.of(result, windows), series, windows.length)
+        return Step(Score.of(self._problem, result, windows), series, windows.length)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.devices import thread_count, working_dtype
+from workbench.runtime.devices import current_devices, thread_count, working_dtype
 from workbench.runtime.memory import Budget
 from workbench.ude.equations import size_of
 from workbench.ude.fitting.choice import Choice
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sampling import WATCHED_SERIES, Sampler
-from workbench.ude.fitting.sweep import linear_lanes
-from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, LANES
+from workbench.ude.fitting.tiles import linear_lanes, numbers_per_lane
+from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, LANES, widest_tile
 from workbench.ude.model import UDE
 
 _SHORTEST_WINDOW = 8
@@ -61,12 +61,12 @@ class Footprint(NamedTuple):
     def _tile(self, lanes: int) -> float:
         problem, columns = self.problem, self._columns
         states, measured = problem.states.shape[1], problem.target.shape[1]
-        # Each state has a reverse pass of its own through the equations.
-        linear = states * (8 * columns + problem.trace.intermediates)
+        linear = numbers_per_lane(problem, columns)
         linear += (2 * CHUNK_ROWS * measured + 4 * problem.unknowns.own_count) * columns
-        rows = BLOCK_ROWS * (3 * self.path_width + 8 * measured + 40)
+        rows = BLOCK_ROWS * (3 * self.path_width + 5 * states + 12 * measured + 40)
         each = rows + 8 * problem.trace.intermediates
-        numbers = linear_lanes(lanes, states, columns) * linear + lanes * each + 3 * columns**2
+        numbers = linear_lanes(problem, lanes, columns) * linear + lanes * each + 3 * columns**2
+        numbers *= len(current_devices())
         return working_dtype().itemsize * numbers
 
 
@@ -101,24 +101,31 @@ def lanes_that_fit(
     fits = (name for name, other in smaller.items() if fixed + other.bytes(1) <= budget.size)
     return budget.chunk(
         lambda lanes: fixed + planned.bytes(lanes),
-        LANES,
+        _useful_lanes(problem),
         f"Fitting {len(problem.unknowns.shared):,} parameters to {last:,} series by {choice.name}",
         f"Use {next(fits, 'fewer series or a smaller model')}.",
     )
 
 
-def lanes_to_predict(budget: Budget, problem: Problem) -> int:
+def lanes_to_predict(budget: Budget, problem: Problem, members: int, bands: bool) -> int:
     data = problem.data
-    planned = Footprint(problem, "own", 0, len(data), None)
+    planned = Footprint(problem, "gauss-newton" if bands else "own", 0, len(data), None)
     # The paths at two step sizes, their difference, and the result.
-    paths = 4 * working_dtype().itemsize * len(data.t) * planned.path_width
+    copies = 4 + 2 * bands + 4 * (members - 1)
+    paths = copies * working_dtype().itemsize * len(data.t) * planned.path_width
     fixed = _beside_data(problem.trace.equations.model, data, None) + paths
     return budget.chunk(
         lambda lanes: fixed + planned.bytes(lanes),
-        LANES,
+        _useful_lanes(problem),
         f"Predicting {len(data):,} series",
         "Predict them in parts, such as data[:1000].",
     )
+
+
+def _useful_lanes(problem: Problem) -> int:
+    """A tile that is wider than the data can fill would only be padded."""
+    blocks = len(problem.data.t) // BLOCK_ROWS // len(current_devices())
+    return min(widest_tile(), max(LANES, 1 << blocks.bit_length()))
 
 
 def _beside_data(model: UDE, data: Dataset, validate: Dataset | None) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 
-from workbench.ude.fitting import rehearsal
+from workbench.ude.fitting import evidence, rehearsal
 from workbench.ude.fitting.method import Status, Tolerance
 from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping, own_gain
 from workbench.ude.fitting.problem import Point, Problem
@@ -13,7 +13,6 @@ from workbench.ude.fitting.windows import Windows
 
 _FIRST_DAMPING = 1e-3
 _RUNAWAY_DAMPING = 1e7
-_MOST_PENALTY = 1e-3
 
 
 class GaussNewton:
@@ -30,7 +29,7 @@ class GaussNewton:
     def begin(self, trained: np.ndarray) -> None:
         self._trained = trained
         self._is_weight = self._problem.unknowns.shared.mask(Kind.NETWORK)[trained]
-        self._damping, self._penalty = _FIRST_DAMPING, _MOST_PENALTY
+        self._damping, self._penalty = _FIRST_DAMPING, evidence.USUAL_LIMIT
         self._earlier: np.ndarray | float = 0.0
         """The matrices of earlier minibatches, fading. They shorten a step where they had data."""
 
@@ -42,7 +41,7 @@ class GaussNewton:
         self._expected, self._at_trust_limit, self._moved = np.inf, False, True
 
     def step(self, rate: float) -> Sweep:
-        if not self._here.solved.any():
+        if not self._here.any_solved:
             return self._here
         step, expected = self._proposal(rate)
         trial, there = self._tried(step)
@@ -61,8 +60,12 @@ class GaussNewton:
             self._growth *= 2
         return self._here
 
+    def latest(self) -> tuple[Windows, Sweep] | None:
+        current = np.array_equal(self._point.shared, self._problem.unknowns.values)
+        return (self._windows, self._here) if current else None
+
     def verdict(self, tolerance: Tolerance) -> Status | None:
-        if not self._here.solved.any():
+        if not self._here.any_solved:
             return Status.STALLED
         enough = tolerance.at(self._problem, self._here.loss)
         latest = self._gains[-1] if self._moved else self._expected
@@ -80,19 +83,17 @@ class GaussNewton:
         return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
 
     def _tried(self, step: Point) -> tuple[Point, Sweep]:
-        problem, windows, trial = (
-            self._problem,
-            self._windows,
-            self._problem.moved(self._point, step),
-        )
+        problem, windows = self._problem, self._windows
+        trial = problem.moved(self._point, step)
         there = sweep(problem, windows, trial, Derivatives.ALL)
-        if len(lost := np.flatnonzero(self._here.solved & ~there.solved)):
+        lost = np.flatnonzero(self._here.solved & ~there.solved)
+        if not there.all_solved and problem.team.any(len(lost)):
             # A start at the edge of a root's domain may have been pushed over it. Hold it still.
             trial.starts[lost] = self._point.starts[lost]
             held = Point(
                 trial.shared, trial.per_series[np.unique(windows.owner[lost])], trial.starts[lost]
             )
-            if sweep(problem, windows[lost], held, Derivatives.ALL).solved.all():
+            if sweep(problem, windows[lost], held, Derivatives.ALL).all_solved:
                 return trial, sweep(problem, windows, trial, Derivatives.ALL)
         return trial, there
 
@@ -100,7 +101,8 @@ class GaussNewton:
         """The objective's real fall, and the expected one. No gain makes up for a lost window."""
         here, live = self._here, self._here.solved
         relief = _squared(self._strain(self._point)) - _squared(self._strain(trial))
-        gain = (here.cost[live] - there.cost[live]).sum() / here.measured + self._penalty * relief
+        fall = self._problem.team.sum((here.cost[live] - there.cost[live]).sum())
+        gain = fall / here.measured + self._penalty * relief
         if gain > 0 and self._gains[-1] == np.inf:
             # What new series gain by settling their own unknowns can hide a bad shared step.
             before = own_gain(self._problem, self._windows, self._point, here) / here.measured
@@ -129,7 +131,7 @@ class GaussNewton:
 
     def _rehearsed(self, step: np.ndarray, expected: float) -> np.ndarray | None:
         noise = float(self._problem.rounding_noise(self._here.loss))
-        if len(self._windows) < rehearsal.FEWEST_WINDOWS or expected < noise:
+        if self._here.totals.windows < rehearsal.FEWEST_WINDOWS or expected < noise:
             return step
 
         def correction(gram: np.ndarray) -> np.ndarray:
@@ -183,26 +185,14 @@ class GaussNewton:
         return np.maximum(curvature, self._here.loss + 1e-30)
 
     def _update_penalty(self, reduced: Reduced) -> None:
-        """MacKay's evidence rule, with fewer effective samples when residuals are correlated."""
-        here, weights = self._here, np.flatnonzero(self._trained)[self._is_weight]
-        curvatures = np.linalg.eigvalsh(reduced.matrix[np.ix_(weights, weights)] / here.measured)
-        curvatures = curvatures[curvatures > max(-2 * curvatures[0], 0)]  # The rest is rounding.
-        residual = here.path.residual[here.solved.repeat(self._windows.lengths)][: 2**16]
-        correlation = _lag_one_correlation(residual)
-        samples = here.measured * (1 - correlation) / (1 + correlation)
-        size = _squared(self._strain(self._point))
-        for _ in range(5):
-            determined = (curvatures / (curvatures + self._penalty)).sum()
-            free = max(samples - determined, 0.1 * samples)
-            self._penalty = np.clip(
-                determined * here.loss / free / max(size, 1e-30), 1e-30, _MOST_PENALTY
-            )
-
-
-def _lag_one_correlation(residual: np.ndarray) -> float:
-    columns = [column[column != 0].astype(np.float64) for column in residual.T]  # Zero is a gap.
-    total = sum(map(_squared, columns))
-    return float(np.clip(sum(c[1:] @ c[:-1] for c in columns) / total, 0, 0.99)) if total else 0.0
+        weights = np.flatnonzero(self._trained)[self._is_weight]
+        self._penalty = evidence.penalty(
+            reduced.matrix[np.ix_(weights, weights)],
+            _squared(self._strain(self._point)),
+            self._here,
+            evidence.correlation(self._problem, self._windows, self._here),
+            self._penalty,
+        )
 
 
 def _solve_definite(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:

@@ -29,15 +29,15 @@ class Slope(NamedTuple):
 
 
 def slope_at(problem: Problem, windows: Windows, point: Point, trained: np.ndarray) -> Slope:
-    if own_unknowns.has_own_unknowns(problem, windows):
-        before = sweep(problem, windows, point, Derivatives.OWN)
+    if problem.team.any(own_unknowns.has_own_unknowns(problem, windows)):
+        before = sweep(problem, windows, point, Derivatives.OWN, alone=True)
         moved, _ = own_unknowns.own_step(
             problem, windows, point, before, own_unknowns.FIRST_DAMPING
         )
         result = sweep(problem, windows, moved, Derivatives.GRADIENT)
         group = own_unknowns.groups(windows, point)
-        allowed = 1.01 * before.cost + before.count * problem.rounding_noise(before.loss)
-        if (np.bincount(group, result.cost) > np.bincount(group, allowed)).any():
+        allowed = 1.01 * before.cost + before.count * problem.rounding_noise(before.window_loss)
+        if problem.team.any((np.bincount(group, result.cost) > np.bincount(group, allowed)).any()):
             moved = own_unknowns.settle(problem, windows, point, iterations=4)
             result = sweep(problem, windows, moved, Derivatives.GRADIENT)
         point = moved
@@ -71,7 +71,8 @@ class OptaxDescent:
     def step(self, rate: float) -> Sweep:
         problem, windows, unknowns = self._problem, self._windows, self._problem.unknowns
         point, result, gradient = slope_at(problem, windows, problem.point(windows), self._trained)
-        if result.solved.mean() <= 0.5 and (unknowns.values != self._last_sound).any():
+        mostly_failed = result.totals.solved <= result.totals.windows / 2
+        if mostly_failed and (unknowns.values != self._last_sound).any():
             unknowns.values, self._caution = self._last_sound, self._caution / 2
             return self.step(rate)
         problem.keep(windows, point)
@@ -82,6 +83,9 @@ class OptaxDescent:
             point.shared, self._rate * rate * self._caution * step
         )
         return result
+
+    def latest(self) -> None:
+        """It forms no JᵀJ."""
 
     def verdict(self, tolerance: Tolerance) -> None:
         """Single steps say nothing here. The schedule watches for a plateau."""
@@ -121,13 +125,16 @@ class LimitedMemoryBfgs:
         self._losses.append(self._here.result.loss)
         return self._here.result
 
+    def latest(self) -> None:
+        """It forms no JᵀJ."""
+
     def verdict(self, tolerance: Tolerance) -> Status | None:
         enough = tolerance.at(self._problem, self._losses[-1])
         recent = self._losses[-_LBFGS_STEPS_JUDGED - 1 :]
         flat = len(recent) > _LBFGS_STEPS_JUDGED and recent[0] - recent[-1] < 2 * enough
         if not (self._blocked or flat):
             return None
-        if not self._here.result.solved.any():
+        if not self._here.result.any_solved:
             return Status.STALLED
         left = downhill_gain(self._problem, self._windows, self._trained)
         return Status.CONVERGED if left < 10 * enough else Status.STALLED
@@ -142,7 +149,8 @@ class LimitedMemoryBfgs:
             there = slope_at(
                 self._problem, self._windows, here.point._replace(shared=values), self._trained
             )
-            change = (there.result.cost[live] - here.result.cost[live]).sum() / here.result.measured
+            rise = self._problem.team.sum((there.result.cost[live] - here.result.cost[live]).sum())
+            change = rise / here.result.measured
             if change < 1e-4 * min(
                 here.gradient @ ((values - here.point.shared) / shared.scale), 0
             ):
@@ -173,9 +181,9 @@ def downhill_gain(problem: Problem, windows: Windows, trained: np.ndarray) -> fl
         values = shared.moved(point.shared, sign * length * gradient / steepness)
         there = sweep(problem, windows, point._replace(shared=values), Derivatives.NONE)
         went = abs((values - point.shared) / shared.scale @ gradient) / steepness
-        if there.solved[here.solved].all() and went > length / 10:
+        if problem.team.all(there.solved[here.solved].all()) and went > length / 10:
             rows = here.solved.repeat(windows.lengths)
             change = there.path.residual[rows].astype(np.float64) - here.path.residual[rows]
-            curvature = (change**2).sum() / here.measured / went**2
+            curvature = problem.team.sum((change**2).sum()) / here.measured / went**2
             return min(steepness**2 / (4 * max(curvature, 1e-300)), here.loss)
     return here.loss

@@ -1,4 +1,7 @@
-"""The compiled loops: the steps of one block, with or without derivatives.
+"""The compiled loops over one block.
+
+Only `simulate` must go step by step. It keeps each step's stages, so the others can differentiate
+the equations at many points at once, which a processor does several times faster.
 
 Derivatives have one column for each unknown, in the order
 `[a window's initial state | per-series parameters | shared parameters | the residual itself]`.
@@ -9,103 +12,244 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from workbench.runtime.compilation import quick_jit
-from workbench.ude.equations import Equations, join, slices
-from workbench.ude.fitting.steppers import lobatto, runge_kutta
-from workbench.ude.fitting.windows import BLOCK_ROWS, CHUNK_ROWS, Block
-from workbench.ude.neural import narrow_layers_elementwise
+from workbench.runtime.compilation import split_jit
+from workbench.ude.equations import join, slices
+from workbench.ude.fitting.steppers import RK4_REACH, RK4_WEIGHTS, product
+from workbench.ude.fitting.system import Lanes, System, observe, slope, start
+from workbench.ude.fitting.windows import CHUNK_ROWS, Block
 
-_HIGHEST = jax.lax.Precision.HIGHEST
-# Up to this many states, a product over them is quicker written out than as a matrix product.
-_FEW_STATES = 8
-
-
-class System(eqx.Module):
-    """Equations, with the positions of their trained leaves."""
-
-    equations: Equations
-    shared: tuple[int, ...] = eqx.field(static=True)
-    per_series: tuple[int, ...] = eqx.field(static=True)
-    measured: tuple[str, ...] = eqx.field(static=True)
-    implicit: bool = eqx.field(static=True)
-
-    def shared_leaves(self) -> list[jax.Array]:
-        leaves = jax.tree.leaves(self.equations)
-        return [leaves[index] for index in self.shared]
-
-    def bound(self, per_series: jax.Array, shared: list[jax.Array]) -> Equations:
-        leaves, structure = jax.tree.flatten(self.equations)
-        for index, leaf in zip(self.shared, shared, strict=True):
-            leaves[index] = leaf
-        for index in self.per_series:
-            size = leaves[index].size
-            leaves[index], per_series = (
-                per_series[:size].reshape(leaves[index].shape),
-                per_series[size:],
-            )
-        return jax.tree.unflatten(structure, leaves)
+_matmul = partial(jnp.matmul, precision="highest")
 
 
-class Lanes(NamedTuple):
-    """What stays fixed along each window."""
-
-    constants: Any
-    per_series: Any
-    opens_series: Any
-    """Whether this block starts a series, where the model's `initial` applies."""
-    start_time: Any
-    start_inputs: Any
-
-
-class Path(NamedTuple):
-    """Arrays of `(row, lane, ...)`, at the start of each row."""
+class Course(NamedTuple):
+    """Arrays of `(row, lane, ...)`."""
 
     states: Any
-    observed: Any
-    residual: Any
+    """At the start of each row."""
+    stages: Any
 
 
-def _start(equations: Equations, y: jax.Array, lane: Lanes, _: None) -> jax.Array:
-    u = jnp.concatenate([lane.start_inputs, lane.constants])
-    return jnp.where(lane.opens_series, equations.start(lane.start_time, y, u), y)
+# What each kernel takes after the system: the states at the block's start, the lanes, the block,
+# and how many of its chunks are in use.
+_BLOCK_AXES = (0, 0, 1, None)
 
 
-def _step(system: System, equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> jax.Array:
-    def slope(equations: Equations, node: Any, y: jax.Array) -> jax.Array:
-        u = jnp.concatenate([row.inputs[node], lane.constants])
-        return equations.slope(row.time[node], _with_finite_gradient(y), u)
+@split_jit(_BLOCK_AXES, (0, 1, 1))
+def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) -> tuple[Any, ...]:
+    """The states after the block, the course through it, and what any `observe` makes of that."""
+    shared, model = system.shared_leaves(), system.equations.model
 
-    if not system.implicit:
-        return runge_kutta(partial(slope, equations), y, row.step)
-    still = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, equations)
-    return lobatto(partial(slope, equations), partial(slope, still), y, row.step)
+    def one_lane(equations: Any, y: jax.Array, lane: Lanes, row: Block) -> Any:
+        after, stages = system.stepper.advance(
+            lambda node, y: slope(equations, y, lane, row, node), y, row.step
+        )
+        return after, (Course(y, stages), model.observe and observe(None, equations, y, lane, row))
 
-
-def _observe(equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> dict[str, jax.Array]:
-    u = jnp.concatenate([row.inputs[0], lane.constants])
-    return equations.observe(row.time[0], _with_finite_gradient(y), u)
-
-
-def _compare(system: System, equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> Path:
-    observed = _observe(equations, y, lane, row)
-    error = join(observed[name] for name in system.measured) - row.target
-    residual = jnp.where(row.weight > 0, error, 0) * row.weight
-    return Path(y, join(observed[name] for name in sorted(observed)), residual)
+    if model.initial:
+        y = _on_lanes(system, start, shared)(y, lanes, None)
+    advance = _on_lanes(system, one_lane, shared)
+    y, (course, observed) = _scan(
+        lambda y, row: advance(y, lanes, row), y, block, chunks * CHUNK_ROWS
+    )
+    return y, course, observed
 
 
-@jax.custom_vjp
-def _with_finite_gradient(y: jax.Array) -> jax.Array:
-    """`sqrt(maximum(y, 0))` has the derivative 0 × ∞ below zero, where 0 is meant."""
-    return y
+@split_jit((*_BLOCK_AXES, 1, 0, None, 1, 1), (0, 0, 0))
+def linearise(
+    system: System,
+    y: Any,
+    lanes: Lanes,
+    block: Block,
+    chunks: Any,
+    course: Course,
+    sensitivity: Any,
+    column_scale: Any,
+    residual: Any,
+    weight: Any,
+) -> tuple[Any, ...]:
+    """Carry `sensitivity = ∂y/∂unknowns` through the block. `weight` is ∂residual/∂measured.
+
+    Gives the sensitivity after it, each device's JᵀJ, and each lane's own rows of JᵀJ.
+    """
+    own, columns = y.shape[1] + lanes.per_series.shape[1], sensitivity.shape[-1]
+
+    def advance(carry: Any, chunk: Any) -> Any:
+        (sensitivity, gram, own_rows), (rows, course, residual, weight) = carry, chunk
+        sensitivity, by_row = _carried(system, sensitivity, lanes, rows, course)
+        jacobian = _observed(system, system.measured, by_row, lanes, rows, course)
+        jacobian = jnp.where(weight[..., None] > 0, jacobian, 0) * weight[..., None] * column_scale
+        jacobian = jnp.where(np.arange(columns) == columns - 1, residual[..., None], jacobian)
+        flat = jacobian.reshape(-1, columns)
+        rows = jnp.einsum("rlmi,rlmj->lij", jacobian[..., :own], jacobian, precision="highest")
+        return (sensitivity, gram + _matmul(flat.T, flat), own_rows + rows), None
+
+    sums = jnp.zeros((columns, columns)), jnp.zeros((len(y), own, columns))
+    carry = _started(system, y, sensitivity, lanes), *sums
+    sensitivity, gram, own_rows = _scan(
+        advance, carry, _by_chunk((block, course, residual, weight)), chunks
+    )[0]
+    return sensitivity, gram[None], own_rows
 
 
-_with_finite_gradient.defvjp(
-    lambda y: (y, None), lambda _, gradient: (jnp.where(jnp.isfinite(gradient), gradient, 0),)
-)
+@split_jit((*_BLOCK_AXES, 1, 0, 0, None), (0, 1))
+def spread(
+    system: System,
+    y: Any,
+    lanes: Lanes,
+    block: Block,
+    chunks: Any,
+    course: Course,
+    sensitivity: Any,
+    own_factor: Any,
+    shared_factor: Any,
+) -> tuple[Any, Any]:
+    """The sensitivity after the block, and the standard errors of the states and the observed.
+
+    Each lane's unknowns are the two factors, one above the other, times independent unit errors.
+    """
+    own = own_factor.shape[1]
+
+    def advance(sensitivity: jax.Array, chunk: Any) -> Any:
+        sensitivity, by_row = _carried(system, sensitivity, lanes, *chunk)
+        both = jnp.concatenate([by_row, _observed(system, None, by_row, lanes, *chunk)], axis=2)
+        errors = _matmul(both[..., :own], own_factor) + _matmul(both[..., own:-1], shared_factor)
+        return sensitivity, jnp.linalg.norm(errors, axis=-1)
+
+    sensitivity = _started(system, y, sensitivity, lanes)
+    sensitivity, errors = _scan(advance, sensitivity, _by_chunk((block, course)), chunks)
+    return sensitivity, errors.reshape(-1, *errors.shape[2:])
+
+
+@split_jit((*_BLOCK_AXES, 1, 0, 1), (0, 0))
+def pull_back(
+    system: System,
+    y: Any,
+    lanes: Lanes,
+    block: Block,
+    chunks: Any,
+    course: Course,
+    adjoint: Any,
+    pull: Any,
+) -> tuple[Any, Any]:
+    """Go back through the block. `pull` is ∂cost/∂measured.
+
+    Gives the adjoint at its start, and each device's share of ∂cost/∂shared parameters.
+    """
+    shared, stepper = system.shared_leaves(), system.stepper
+
+    def pulled(function: Any, y: Any, row: Any, cotangent: Any, gradient: Any) -> tuple[Any, Any]:
+        def call(y: jax.Array, shared: list[jax.Array]) -> jax.Array:
+            return _on_lanes(system, function, shared)(y, lanes, row)
+
+        by_state, by_shared = jax.vjp(call, y, shared)[1](cotangent)
+        return by_state, jax.tree.map(jnp.add, gradient, by_shared)
+
+    def implicit_weights(equations: Any, stages: Any, lane: Lanes, row: Block) -> Any:
+        at_node = jax.jacrev(lambda y, node: slope(equations, y, lane, row, node))
+        return stepper.derivatives(jax.vmap(at_node)(stages, stepper.nodes), row.step)
+
+    def retreat(done: jax.Array, carry: Any) -> Any:
+        row, (states, stages), seed = _rows((block, course, pull), chunks * CHUNK_ROWS - 1 - done)
+        adjoint, gradient = carry
+        if system.implicit:
+            by_state, by_slope = _on_lanes(system, implicit_weights, shared)(stages, lanes, row)
+            direct = jnp.einsum("li,lsij->slj", adjoint, by_slope, precision="highest")
+            onward = np.zeros(len(stepper.nodes), adjoint.dtype)
+        else:
+            direct = RK4_WEIGHTS.astype(adjoint.dtype)[:, None, None] * row.step[:, None] * adjoint
+            onward = np.append(RK4_REACH[1:], 0).astype(adjoint.dtype)
+
+        def stage(carry: Any, entry: Any) -> Any:
+            (later, gradient), (node, point, direct, onward) = carry, entry
+            cotangent = direct + onward * row.step[:, None] * later
+            carry = pulled(partial(slope, node=node), point, row, cotangent, gradient)
+            return carry, carry[0]
+
+        entries = stepper.nodes, stages.swapaxes(0, 1), direct, onward
+        (_, gradient), changes = jax.lax.scan(
+            stage, (jnp.zeros_like(adjoint), gradient), entries, reverse=True
+        )
+        if system.implicit:  # The sum below would cancel to nothing in a stiff mode.
+            adjoint = jnp.einsum("li,lij->lj", adjoint, by_state, precision="highest")
+        else:
+            adjoint += changes.sum(axis=0)
+        seen, gradient = pulled(partial(observe, system.measured), states, row, seed, gradient)
+        return adjoint + seen, gradient
+
+    zero = jax.tree.map(jnp.zeros_like, shared)
+    adjoint, gradient = jax.lax.fori_loop(0, chunks * CHUNK_ROWS, retreat, (adjoint, zero))
+    adjoint, gradient = pulled(start, y, None, adjoint, gradient)
+    return adjoint, join([jnp.empty(0), *gradient])[None]
+
+
+def _carried(
+    system: System, sensitivity: jax.Array, lanes: Lanes, rows: Block, course: Course
+) -> tuple[jax.Array, jax.Array]:
+    """`S ← J_y S + J_p` over a chunk. Gives the last, and that at the start of each row."""
+    stepper = system.stepper
+
+    def one_step(stages: jax.Array, lane: Lanes, row: Block) -> tuple[jax.Array, jax.Array]:
+        """Reverse mode costs a pass per state here, where forward mode costs one per weight."""
+
+        def slopes(stages: jax.Array, per_series: jax.Array, shared: Any) -> jax.Array:
+            equations = system.bound(per_series, shared)
+            return jax.vmap(lambda y, node: slope(equations, y, lane, row, node))(
+                stages, stepper.nodes
+            )
+
+        _, pull = jax.vjp(slopes, stages, lane.per_series, system.shared_leaves())
+        pull, size = jax.vmap(jax.jit(pull), in_axes=1), stages.shape[1]
+        jacobians = pull(jnp.broadcast_to(jnp.eye(size), (len(stages), size, size)))[0]
+        by_state, by_slope = stepper.derivatives(jacobians.swapaxes(0, 1), row.step)
+        return by_state, _as_columns(by_state, *pull(by_slope)[1:])
+
+    steps = jax.vmap(jax.vmap(one_step), (0, None, 0))(course.stages, lanes, rows)
+    return jax.lax.scan(lambda s, step: (product(step[0], s) + step[1], s), sensitivity, steps)
+
+
+def _started(system: System, y: jax.Array, sensitivity: jax.Array, lanes: Lanes) -> jax.Array:
+    if not system.equations.model.initial:
+        return sensitivity
+    return _chained(system, start)(y, sensitivity, lanes, None)
+
+
+def _observed(
+    system: System,
+    names: tuple[str, ...] | None,
+    by_row: jax.Array,
+    lanes: Lanes,
+    rows: Block,
+    course: Course,
+) -> jax.Array:
+    """The sensitivity of the named quantities, from that of the states."""
+    model = system.equations.model
+    if model.observe is not None:
+        chained = jax.vmap(_chained(system, partial(observe, names)), (0, 0, None, 0))
+        return chained(course.states, by_row, lanes, rows)
+    places = slices(model.states)
+    return jnp.concatenate([by_row[:, :, places[name]] for name in names or sorted(places)], axis=2)
+
+
+def _chained(system: System, function: Callable[..., Any]) -> Callable[..., Any]:
+    def one_lane(y: jax.Array, sensitivity: jax.Array, lane: Lanes, row: Any) -> jax.Array:
+        def call(y: jax.Array, per_series: jax.Array, shared: list[jax.Array]) -> jax.Array:
+            return function(system.bound(per_series, shared), y, lane, row)
+
+        by_state, *rest = jax.jacrev(call, (0, 1, 2))(y, lane.per_series, system.shared_leaves())
+        return product(by_state, sensitivity) + _as_columns(by_state, *rest)
+
+    return jax.vmap(one_lane)
+
+
+def _as_columns(by_state: jax.Array, by_series: jax.Array, by_shared: Any) -> jax.Array:
+    """The direct effect of the parameters. The initial state has none, and nor has the residual."""
+    size = len(by_state)
+    parts = [jnp.zeros_like(by_state), by_series, *by_shared, jnp.zeros(size)]
+    return jnp.concatenate([part.reshape(size, part.size // size) for part in parts], axis=1)
 
 
 def _on_lanes(system: System, function: Callable[..., Any], shared: list[jax.Array]) -> Any:
@@ -116,149 +260,23 @@ def _on_lanes(system: System, function: Callable[..., Any], shared: list[jax.Arr
 
 
 def _rows(tree: Any, index: Any) -> Any:
-    return jax.tree.map(lambda array: array[index], tree)
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), tree)
 
 
-def _by_chunk(block: Block) -> Block:
-    return jax.tree.map(
-        lambda array: array.reshape(BLOCK_ROWS // CHUNK_ROWS, CHUNK_ROWS, *array.shape[1:]), block
-    )
+def _by_chunk(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x) // CHUNK_ROWS, CHUNK_ROWS, *x.shape[1:]), tree)
 
 
-def _run_chunks(
-    advance: Callable[..., Any], carry: Any, block: Block, chunks: jax.Array, like: Path
-) -> tuple[Any, Path]:
-    """Call `advance(carry, chunk) -> (carry, path)` on the first `chunks` chunks of `block`."""
-    chunked = _by_chunk(block)
+def _scan(advance: Callable[..., Any], carry: Any, entries: Any, count: jax.Array) -> Any:
+    """`lax.scan` over the first `count` entries only. The other results are zero."""
+    advance = jax.jit(advance)  # Traced once, for its shapes and for the loop.
+    length = len(jax.tree.leaves(entries)[0])
+    shapes = jax.eval_shape(advance, carry, _rows(entries, 0))[1]
 
-    def body(index: jax.Array, state: tuple[Any, Path]) -> tuple[Any, Path]:
-        carry, part = advance(state[0], _rows(chunked, index))
-        return carry, jax.tree.map(lambda whole, new: whole.at[index].set(new), state[1], part)
+    def body(index: jax.Array, state: Any) -> Any:
+        carry, result = advance(state[0], _rows(entries, index))
+        put = partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return carry, jax.tree.map(put, state[1], result)
 
-    empty = _by_chunk(jax.tree.map(lambda row: jnp.zeros((BLOCK_ROWS, *row.shape)), like))
-    carry, path = jax.lax.fori_loop(0, chunks, body, (carry, empty))
-    return carry, jax.tree.map(lambda array: array.reshape(BLOCK_ROWS, *array.shape[2:]), path)
-
-
-@quick_jit
-@narrow_layers_elementwise()
-def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) -> tuple[Any, Path]:
-    """The states after the block, and the path through it."""
-    shared = system.shared_leaves()
-    compare = _on_lanes(system, partial(_compare, system), shared)
-
-    def advance(y: jax.Array, row: Block) -> tuple[jax.Array, Path]:
-        return _on_lanes(system, partial(_step, system), shared)(y, lanes, row), compare(
-            y, lanes, row
-        )
-
-    y = _on_lanes(system, _start, shared)(y, lanes, None)
-    like = jax.eval_shape(compare, y, lanes, _rows(block, 0))
-    return _run_chunks(lambda y, chunk: jax.lax.scan(advance, y, chunk), y, block, chunks, like)
-
-
-@quick_jit
-def pull_back(
-    system: System, adjoint: Any, y: Any, states: Any, lanes: Lanes, block: Block, chunks: Any
-) -> tuple[Any, Any]:
-    """Reverse `simulate`, which began at `y` and passed through `states`.
-
-    Gives the adjoint at the block's start, and the block's share of the gradient of the sum of
-    squares with respect to the shared parameters.
-    """
-
-    def row_map(y: jax.Array, shared: list[jax.Array], row: Block) -> tuple[jax.Array, jax.Array]:
-        path = _on_lanes(system, partial(_compare, system), shared)(y, lanes, row)
-        return _on_lanes(system, partial(_step, system), shared)(y, lanes, row), jnp.sum(
-            path.residual**2
-        )
-
-    def retreat(done: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        index = chunks * CHUNK_ROWS - 1 - done
-        _, pull = jax.vjp(partial(row_map, row=_rows(block, index)), states[index], shared)
-        adjoint, gradient = pull((carry[0], jnp.ones(())))
-        return adjoint, jax.tree.map(jnp.add, carry[1], gradient)
-
-    shared = system.shared_leaves()
-    zero = jax.tree.map(jnp.zeros_like, shared)
-    adjoint, gradient = jax.lax.fori_loop(0, chunks * CHUNK_ROWS, retreat, (adjoint, zero))
-    _, pull = jax.vjp(
-        lambda y, shared: _on_lanes(system, _start, shared)(y, lanes, None), y, shared
-    )
-    adjoint, through_start = pull(adjoint)
-    return adjoint, join([jnp.empty(0), *jax.tree.map(jnp.add, gradient, through_start)])
-
-
-@quick_jit
-@narrow_layers_elementwise()
-def linearise(
-    system: System,
-    column_scale: Any,
-    y: Any,
-    sensitivity: Any,
-    lanes: Lanes,
-    block: Block,
-    chunks: Any,
-) -> tuple[Any, ...]:
-    """`simulate`, carrying `sensitivity = ∂y/∂unknowns` along.
-
-    Gives the states and sensitivity after the block, the path, JᵀJ summed over the lanes, and
-    each lane's rows of JᵀJ for its own unknowns.
-    """
-    shared, model = system.shared_leaves(), system.equations.model
-    count, columns = y.shape[1], sensitivity.shape[-1]
-    own = count + lanes.per_series.shape[1]
-
-    def chained(function: Callable[..., Any]) -> Callable[..., Any]:
-        """Reverse mode costs a pass per state here, where forward mode costs one per weight."""
-
-        def one_lane(y: jax.Array, sensitivity: jax.Array, lane: Lanes, row: Any) -> Any:
-            def call(y: jax.Array, per_series: jax.Array, shared: list[jax.Array]) -> jax.Array:
-                return function(system.bound(per_series, shared), y, lane, row)
-
-            value, pull = jax.vjp(call, y, lane.per_series, shared)
-            by_state, by_series, by_shared = jax.vmap(pull)(jnp.eye(value.size))
-            direct = [jnp.zeros_like(by_state), by_series, *by_shared, jnp.zeros((value.size, 1))]
-            direct = [part.reshape(value.size, part.size // value.size) for part in direct]
-            return value, _product(by_state, sensitivity) + jnp.concatenate(direct, axis=1)
-
-        return jax.vmap(one_lane)
-
-    def measure(equations: Equations, y: jax.Array, lane: Lanes, row: Block) -> jax.Array:
-        observed = _observe(equations, y, lane, row)
-        return join(observed[name] for name in system.measured)
-
-    def measured_sensitivity(y: jax.Array, sensitivity: jax.Array, row: Block) -> jax.Array:
-        if model.observe is not None:
-            return chained(measure)(y, sensitivity, lanes, row)[1]
-        places = slices(model.states)
-        return jnp.concatenate([sensitivity[:, places[name]] for name in system.measured], axis=1)
-
-    compare = _on_lanes(system, partial(_compare, system), shared)
-
-    def advance_row(carry: tuple[Any, Any], row: Block) -> Any:
-        path = compare(carry[0], lanes, row)
-        weight = row.weight[..., None]
-        jacobian = jnp.where(weight > 0, measured_sensitivity(*carry, row), 0) * weight
-        jacobian = jnp.where(jnp.arange(columns) == columns - 1, path.residual[..., None], jacobian)
-        return chained(partial(_step, system))(*carry, lanes, row), (path, jacobian * column_scale)
-
-    def advance(carry: tuple[Any, ...], chunk: Block) -> Any:
-        state, gram, own_rows = carry
-        state, (path, jacobian) = jax.lax.scan(advance_row, state, chunk)
-        flat = jacobian.reshape(-1, columns)
-        gram += jnp.matmul(flat.T, flat, precision=_HIGHEST)
-        own_rows += jnp.einsum("rlmi,rlmj->lij", jacobian[..., :own], jacobian, precision=_HIGHEST)
-        return (state, gram, own_rows), path
-
-    state = chained(_start)(y, sensitivity, lanes, None) if model.initial else (y, sensitivity)
-    sums = jnp.zeros((columns, columns)), jnp.zeros((len(y), own, columns))
-    like = jax.eval_shape(compare, y, lanes, _rows(block, 0))
-    (state, gram, own_rows), path = _run_chunks(advance, (state, *sums), block, chunks, like)
-    return *state, path, gram, own_rows
-
-
-def _product(matrix: jax.Array, sensitivity: jax.Array) -> Any:
-    if len(sensitivity) <= _FEW_STATES:
-        return sum(matrix[:, index, None] * row for index, row in enumerate(sensitivity))
-    return jnp.matmul(matrix, sensitivity, precision=_HIGHEST)
+    results = jax.tree.map(lambda like: jnp.zeros((length, *like.shape), like.dtype), shapes)
+    return jax.lax.fori_loop(np.int32(0), count, body, (carry, results))

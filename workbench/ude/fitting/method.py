@@ -27,8 +27,11 @@ class Score(NamedTuple):
     loss: float
 
     @staticmethod
-    def of(result: Sweep, windows: Windows) -> "Score":
-        return Score(len(np.unique(windows.series[~result.solved])), result.loss)
+    def of(problem: Problem, result: Sweep, windows: Windows) -> "Score":
+        if result.all_solved:
+            return Score(0, result.loss)
+        failed = len(np.unique(windows.series[~result.solved]))
+        return Score(int(problem.team.sum(failed)), result.loss)
 
     def beats(self, other: "Score", margin: float = 0.0) -> bool:
         return self < (other.failed, other.loss * (1 - margin))
@@ -62,6 +65,9 @@ class Method(Protocol):
 
     def step(self, rate: float) -> Sweep:
         """Take one step, shortened by the factor `rate`, and keep it in the problem."""
+
+    def latest(self) -> tuple[Windows, Sweep] | None:
+        """The sweep with all derivatives at the present point, if it has one."""
 
     def verdict(self, tolerance: Tolerance) -> Status | None:
         """Whether more steps on the same windows are pointless, and why."""

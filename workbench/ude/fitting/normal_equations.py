@@ -4,6 +4,8 @@ Windows touch each other only through the parameters. So each window's initial s
 by a Schur complement, then each series' own parameters, which leaves one small system.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -43,16 +45,14 @@ class Reduced:
         self._state_inverse = _damped_inverse(rows[:, :n, :n], damping, cost)
 
         columns = rows.shape[2] - n - q
-        gram = here.shared + np.zeros((columns, columns))
+        gram = np.zeros((columns, columns))
         by_series = np.zeros((series, q, q + columns))
         self.window_gain = np.empty(len(windows))
         """How much each window's cost falls by moving its initial state alone."""
-        at_once = max(_ENTRIES_AT_ONCE // rows[0].size, 1)
-        for start in range(0, len(rows), at_once):
-            part = slice(start, start + at_once)
+        for part in self.parts():
             coupling = rows[part, :n, n:].astype(np.float64)
             response = self._state_inverse[part] @ coupling
-            gram -= _summed_product(coupling[..., q:], response[..., q:])
+            gram -= summed_product(coupling[..., q:], response[..., q:])
             self.window_gain[part] = (coupling[..., -1] * response[..., -1]).sum(axis=1)
             if q:
                 np.add.at(
@@ -63,21 +63,38 @@ class Reduced:
         stiffness = bound_stiffness(
             problem.unknowns.per_series, point.per_series, by_series[..., -1]
         )
-        inverse = _damped_inverse(
+        self.series_inverse = _damped_inverse(
             by_series[..., :q], damping[first_window], np.bincount(owner, cost), stiffness
         )
-        self._series_response = inverse @ by_series[..., q:]
-        gram -= _summed_product(by_series[..., q:], self._series_response)
-        self.series_gain = (by_series[..., -1] * self._series_response[..., -1]).sum(axis=1)
+        self.series_response = self.series_inverse @ by_series[..., q:]
+        gram -= summed_product(by_series[..., q:], self.series_response)
+        self.series_gain = (by_series[..., -1] * self.series_response[..., -1]).sum(axis=1)
         """How much more each series' cost falls by moving its own parameters too."""
         self.own_gain = float(self.window_gain.sum() + self.series_gain.sum())
+        if here.pooled:
+            sums = problem.team.sum(np.append(gram, self.own_gain))
+            gram, self.own_gain = sums[:-1].reshape(gram.shape), sums[-1]
+        gram += here.shared
         self.matrix, self.gradient = gram[:-1, :-1], gram[:-1, -1]
+
+    def parts(self) -> Iterator[slice]:
+        """A few windows at a time, so that no copy of their rows in float64 is large."""
+        at_once = max(_ENTRIES_AT_ONCE // math.prod(self._rows.shape[1:]), 1)
+        return (slice(start, start + at_once) for start in range(0, len(self._rows), at_once))
+
+    def response(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        """How these windows' own unknowns follow their series' parameters, and the shared ones."""
+        n, q = self._states, self.series_response.shape[1]
+        states = -self._state_inverse[part] @ self._rows[part, :n, n:-1]
+        to_series = np.hstack([states[..., :q], np.broadcast_to(np.eye(q), (len(states), q, q))])
+        to_shared = np.pad(states[..., q:], ((0, 0), (0, q), (0, 0)))
+        return to_series, to_shared - to_series @ self.series_response[self._owner[part], :, :-1]
 
     def completed(self, shared_step: np.ndarray) -> Point:
         """The step of every unknown that goes with `shared_step`."""
-        n, q = self._states, self._series_response.shape[1]
+        n, q = self._states, self.series_response.shape[1]
         tail = np.append(shared_step, 1)
-        series_step = -self._series_response @ tail
+        series_step = -self.series_response @ tail
         pull = np.einsum("wij,j->wi", self._rows[:, :n, n + q :], tail)
         pull += np.einsum("wij,wj->wi", self._rows[:, :n, n : n + q], series_step[self._owner])
         return Point(shared_step, series_step, -np.einsum("wij,wj->wi", self._state_inverse, pull))
@@ -99,5 +116,5 @@ def _damped_inverse(
     return np.linalg.inv(blocks + extra[..., None] * np.eye(blocks.shape[1]))
 
 
-def _summed_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return left.reshape(-1, left.shape[-1]).T @ right.reshape(-1, right.shape[-1])
+def summed_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.tensordot(left, right, ([0, 1], [0, 1]))

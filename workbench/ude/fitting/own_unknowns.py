@@ -1,6 +1,7 @@
 """Estimate initial states and per-series parameters, with the shared parameters held still."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,6 +14,7 @@ from workbench.ude.fitting.windows import Windows
 FIRST_DAMPING = 1e-4
 WINDOW_GROWTH = 4
 _POOR_LOSS = 0.2
+_LEAST_THRESHOLD, _MOST_TIGHTENING = 1000, 10
 
 
 def growing_lengths(shortest: int, longest: int) -> Iterator[int]:
@@ -46,11 +48,11 @@ def groups(windows: Windows, point: Point) -> np.ndarray:
 
 def settle(problem: Problem, windows: Windows, point: Point, iterations: int) -> Point:
     """Levenberg-Marquardt, with a damping for each group. Groups leave as they converge."""
-    if not has_own_unknowns(problem, windows):
+    if not len(windows) or not has_own_unknowns(problem, windows):
         return point
     point = Point(point.shared, point.per_series.copy(), point.starts.copy())
     group = groups(windows, point)
-    here = sweep(problem, windows, point, Derivatives.OWN)
+    here = sweep(problem, windows, point, Derivatives.OWN, alone=True)
     damping = np.full(len(windows), FIRST_DAMPING)
     for _ in range(iterations):
         trial, gain = own_step(problem, windows, point, here, damping)
@@ -62,7 +64,7 @@ def settle(problem: Problem, windows: Windows, point: Point, iterations: int) ->
             break
         series = np.unique(windows.owner[active])
         part = Point(point.shared, trial.per_series[series], trial.starts[active])
-        there = sweep(problem, windows[active], part, Derivatives.OWN)
+        there = sweep(problem, windows[active], part, Derivatives.OWN, alone=True)
         new_cost = np.where(here.solved[active], there.cost, 0)
         better = (np.bincount(group[active], new_cost, len(cost)) < cost)[group[active]]
         moved = active[better]
@@ -76,7 +78,7 @@ def settle(problem: Problem, windows: Windows, point: Point, iterations: int) ->
 def estimate(problem: Problem, windows: Windows, shortest: int, iterations: int) -> None:
     """Settle on ever more of each window. On a long one, a poor guess finds a false minimum."""
     point = problem.point(windows)
-    for length in growing_lengths(shortest, int(windows.lengths.max())):
+    for length in growing_lengths(shortest, min(windows.length, problem.longest)):
         point = settle(problem, windows.shortened(length), point, iterations)
     problem.keep(windows, point)
 
@@ -89,6 +91,22 @@ def estimate_new(problem: Problem, windows: Windows, shortest: int) -> None:
             estimate(problem, windows[new], shortest, iterations=4)
 
 
+def reweigh(problem: Problem, windows: Windows) -> bool:
+    """Fit a robust loss's threshold to the noise. False if it suits the noise as it is."""
+    if (old := problem.misfit.threshold) is None:
+        return False
+    result = sweep(problem, windows, problem.point(windows), Derivatives.NONE)
+    residual = result.path.residual[result.solved.repeat(windows.lengths)]
+    least = _LEAST_THRESHOLD * problem.resolution
+    misfit = problem.misfit.reweighed(residual, problem.measured, least, problem.team)
+    assert misfit.threshold is not None
+    # It only ever falls, so this cannot go round in circles.
+    threshold = np.clip(misfit.threshold, old / _MOST_TIGHTENING, old)
+    if tighter := bool((threshold < 0.85 * old).any()):
+        problem.misfit = replace(misfit, threshold=threshold)
+    return tighter
+
+
 def estimate_thoroughly(problem: Problem, windows: Windows, shortest: int, iterations: int) -> None:
     """`estimate` one window per series, and try those that fit badly from other guesses.
 
@@ -98,7 +116,7 @@ def estimate_thoroughly(problem: Problem, windows: Windows, shortest: int, itera
     guess = problem.point(windows)
     estimate(problem, windows, shortest, iterations)
     best = problem.point(windows)
-    result = sweep(problem, windows, best, Derivatives.NONE)
+    result = sweep(problem, windows, best, Derivatives.NONE, alone=True)
     lengths = list(growing_lengths(shortest, int(windows.lengths.max())))
     for first, starts in product(lengths[1:4], (np.abs(guess.starts), np.abs(best.starts))):
         if not len(poor := np.flatnonzero(result.cost > _POOR_LOSS * result.count)):
@@ -107,7 +125,7 @@ def estimate_thoroughly(problem: Problem, windows: Windows, shortest: int, itera
         problem.keep(some, Point(guess.shared, guess.per_series[poor], starts[poor]))
         estimate(problem, some, first, iterations)
         point = problem.point(some)
-        cost = sweep(problem, some, point, Derivatives.NONE).cost
+        cost = sweep(problem, some, point, Derivatives.NONE, alone=True).cost
         won = cost < result.cost[poor]
         best.starts[poor[won]], best.per_series[poor[won]] = (
             point.starts[won],

@@ -9,8 +9,8 @@ import numpy as np
 from workbench.runtime.compilation import quick_jit
 from workbench.runtime.devices import working_dtype
 from workbench.ude.equations import join, slices
-from workbench.ude.fitting.kernels import System
 from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.system import System
 from workbench.ude.fitting.unknowns import Kind, Slot
 from workbench.ude.neural import with_fields
 
@@ -77,7 +77,8 @@ def probe(problem: Problem, rows: np.ndarray, *, with_effects: bool = False) -> 
 
 def probe_some(problem: Problem, rows: np.ndarray) -> Probe:
     """Values and effects at a random few of `rows`."""
-    return probe(problem, np.random.default_rng(0).permutation(rows)[:_POINTS], with_effects=True)
+    chosen = problem.team.draw(np.random.default_rng(0), len(rows), _POINTS)
+    return Probe(*map(problem.team.gather, probe(problem, rows[chosen], with_effects=True)))
 
 
 def arguments_at(problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, ...]:

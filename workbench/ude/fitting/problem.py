@@ -1,5 +1,6 @@
 """A model laid against a dataset: what is compared with what, and each series' own unknowns."""
 
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import numpy as np
 from workbench.data.dataset import Dataset
 from workbench.runtime.devices import working_dtype, working_epsilon
 from workbench.runtime.errors import DataError, suggest
+from workbench.runtime.team import ALONE, Team
 from workbench.ude.equations import size_of, slices
-from workbench.ude.fitting.kernels import System
+from workbench.ude.fitting.misfit import Misfit, Weighing, despiked, misfit_for
+from workbench.ude.fitting.system import System
 from workbench.ude.fitting.unknowns import Unknowns, is_real_array
-from workbench.ude.fitting.windows import LANES, Grid, Windows
+from workbench.ude.fitting.windows import Grid, Windows, widest_tile
 from workbench.ude.model import UDE
 from workbench.ude.tracing import check_time_precision, trace
 
@@ -26,35 +29,60 @@ class Point(NamedTuple):
 
 
 class Problem:
-    """Residuals are differences from `target`, in units of each quantity's `spread`."""
+    """`data` is this process's share of the series. Sizes and weights are those of all shares."""
 
-    def __init__(self, unknowns: Unknowns, data: Dataset, like: "Problem | None" = None) -> None:
+    def __init__(
+        self,
+        unknowns: Unknowns,
+        data: Dataset,
+        weighing: Weighing = Weighing(),  # noqa: B008
+        team: Team = ALONE,
+        like: "Problem | None" = None,
+    ) -> None:
         """Held-out data are weighted and interpolated `like` the training data."""
-        self.unknowns = unknowns
+        self.unknowns, self.weighing, self.team = unknowns, weighing, team
         model = unknowns.snapshot()
         self.state_shapes = model.states
-        data = _interpolated_as(data, like.data.interpolation if like else model.interpolation)
+        self.given, data = (
+            data,
+            _interpolated_as(data, like.data.interpolation if like else model.interpolation),
+        )
         self.data: Dataset = data
+        self.first_series, self.all_series = team.span(len(data))
+        self.longest = int(team.max(data.lengths.max()))
         self.trace = trace(model, [*sorted(data.inputs), *sorted(data.constants)])
         self.measured = _measured_shapes(data, self.trace.observed, model)
         self.target = np.hstack(
             [data.observed[name].reshape(len(data.t), -1) for name in self.measured]
         )
-        self.spread: np.ndarray = like.spread if like else self._spreads()
-        largest = np.fmax.reduce(np.abs(self.target), initial=0)
-        self.resolution = working_epsilon() * max(np.max(largest / self.spread), 4)
+        self.typical = despiked(self.target, data) if weighing.robust else self.target
+        """The target without its outliers."""
+        self.misfit: Misfit
+        self.spread: np.ndarray
+        self.misfit, self.spread = (
+            (like.misfit, like.spread)
+            if like
+            else misfit_for(weighing, self.typical, self.measured, team)
+        )
+        largest = team.max([np.fmax.reduce(np.abs(x), initial=0) for x in self.typical.T])
+        largest = np.where(self.misfit.logarithmic, 1, largest) * self.misfit.weight
+        self.resolution = working_epsilon() * max(largest.max(), 4)
         """The gap between neighbouring floats, as a residual. An offset widens it."""
-        self.grid = Grid(data, self.target, 1 / self.spread)
+        self.grid = Grid(data, team)
         self.level = 0
         """How finely the grid is cut."""
         self.implicit = False
         """Whether the equations are too stiff for explicit steps."""
-        self.most_lanes = LANES
-        """How many windows the memory budget allows in a tile."""
+        self.most_lanes = widest_tile()
+        """How many windows the memory budget allows in a tile, on each device."""
         self.without_effect: list[str] = []
         """Parameters in which the equations have no derivative at the start."""
         self.compiled: set[object] = set()
         """The kernels that have run at least once."""
+        self.compiling: Future[None] | None = None
+        """A kernel that another thread is compiling."""
+        self.remembered: tuple[Any, Any] | None = None
+        """A small sweep, after what it depended on. A stage's checks and first step share it."""
         self._check_time()
         constants = [data.constants[name] for name in sorted(data.constants)]
         self.constants = np.reshape(constants, (len(constants), len(data))).T
@@ -77,7 +105,16 @@ class Problem:
 
     def measured_values(self) -> np.ndarray:
         """How many values each series has."""
-        return np.add.reduceat((~np.isnan(self.target)).sum(axis=1), self.data.offsets[:-1])
+        known = ~np.isnan(self.target).ravel()
+        return np.add.reduceat(known, self.data.offsets[:-1] * self.target.shape[1], dtype=int)
+
+    def own_series(self, positions: np.ndarray) -> np.ndarray:
+        """Those of these positions among all series that are in this process's data, sorted."""
+        local = np.sort(positions) - self.first_series
+        return local[(local >= 0) & (local < len(self.data))]
+
+    def usual_per_series(self) -> np.ndarray:
+        return np.array([self.team.median(column) for column in self.per_series.T])
 
     def point(self, windows: Windows) -> Point:
         return Point(
@@ -113,29 +150,19 @@ class Problem:
             self.implicit,
         )
 
-    def _spreads(self) -> np.ndarray:
-        spread = np.ones(self.target.shape[1])
-        for place in slices(self.measured).values():
-            values = self.target[:, place]
-            if len(values := values[~np.isnan(values)]):
-                size = np.abs(values).max()
-                varies = values.std() > 1e-12 * size
-                spread[place] = values.std() if varies else size or 1.0
-        return spread
-
     def _check_time(self) -> None:
-        t, offsets, interval = self.data.t, self.data.offsets, self.grid.interval
-        if self.trace.equations.reads_time and interval.any():
-            span = (t[offsets[1:] - 1] - t[offsets[:-1]]).max()
-            step = float(np.median(interval[interval > 0]))
-            check_time_precision(self.trace.equations, np.abs(t).max(), span, step)
+        t, offsets = self.data.t, self.data.offsets
+        if self.trace.equations.reads_time and (step := self.grid.usual_interval):
+            spans = t[offsets[1:] - 1] - t[offsets[:-1]]
+            largest, span = self.team.max([np.abs(t).max(), spans.max()])
+            check_time_precision(self.trace.equations, largest, span, step)
 
     def _measured_states(self) -> np.ndarray:
         states = np.zeros((len(self.target), size_of(self.state_shapes)))
         columns = slices(self.measured)
         for name, place in slices(self.state_shapes).items():
             if name not in self.hidden:
-                states[:, place] = _gaps_filled(self.target[:, columns[name]], self.data)
+                states[:, place] = _gaps_filled(self.typical[:, columns[name]], self.data)
         return states
 
 

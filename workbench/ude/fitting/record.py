@@ -1,6 +1,7 @@
 """Keep the history of a fit, and turn it into progress records and a result."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,32 @@ from workbench.runtime.events import warn
 from workbench.runtime.progress import Progress
 from workbench.ude.fitting.choice import Choice
 from workbench.ude.fitting.descent import Step
-from workbench.ude.fitting.held_out import HeldOut
+from workbench.ude.fitting.held_out import HeldOut, unbroken_score
 from workbench.ude.fitting.method import Score, Status
+from workbench.ude.fitting.normal_equations import Reduced
 from workbench.ude.fitting.own_unknowns import estimate, estimate_new
+from workbench.ude.fitting.sampling import WATCHED_SERIES
 from workbench.ude.fitting.schedule import Schedule
 from workbench.ude.fitting.unknowns import Kind
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE
 from workbench.ude.neural import with_fields
 from workbench.ude.param import Param
-from workbench.ude.result import Fit
+from workbench.ude.result import Fit, with_evidence
+from workbench.ude.uncertainty.estimation import Evidence
+from workbench.ude.uncertainty.pinning import Pinning
 
 # A held-out loss is itself noisy. A finished fit gives way only to a clearly better earlier model.
 _CLEARLY_BETTER = 0.02
 
 
 class Record:
-    def __init__(self, schedule: Schedule, choice: Choice, held_out: HeldOut | None) -> None:
+    def __init__(
+        self, schedule: Schedule, choice: Choice, held_out: HeldOut | None, gathers: bool
+    ) -> None:
+        """If it `gathers`, per-series parameters are given for all processes' series."""
         self.schedule, self.choice, self.held_out = schedule, choice, held_out
-        self._problem = schedule.problem
+        self._problem, self._gathers = schedule.problem, gathers
         self._notes = list(choice.notes)
         self._first_values = self._problem.unknowns.values
         self._history: list[dict[str, Any]] = []
@@ -53,25 +61,42 @@ class Record:
         return Progress(**row, activity=self._activity(step), model=self._snapshot())
 
     def result(self, status: Status) -> Fit:
-        descent = self.schedule.descent
-        self.schedule.undo_attempt()
+        problem, schedule, descent = self._problem, self.schedule, self.schedule.descent
+        schedule.undo_attempt()
         descent.keep_best()
         score, held_out = self._chosen(status, descent.score)
-        self._notes += ["The equations are stiff, so steps were implicit."] * self._problem.implicit
-        self.warn(self.schedule.notes)
+        self._notes += ["The equations are stiff, so steps were implicit."] * problem.implicit
+        self.warn(schedule.notes)
         if status == Status.STALLED:
             self.warn([_STALLED])
-        if status in {Status.CONVERGED, Status.STALLED} and (stuck := self._stuck()):
-            self.warn([f"{listing(stuck)} {_STUCK}"])
-        if failed := max(score.failed, np.isinf(descent.series_loss).sum()):
-            self.warn([f"{failed:,} {_FAILED}"])
+        if status in {Status.CONVERGED, Status.STALLED}:
+            self.warn([f"{listing(stuck)} {_STUCK}"] if (stuck := self._stuck()) else [])
+            self.warn(self._unpinned(stuck + problem.trace.unused))
         self._estimate_every_series()
-        return self._fit(status, score, held_out)
+        evidence = Evidence.of(problem, schedule.sampler.every(schedule.window), schedule.shortest)
+        seen = np.flatnonzero(~np.isnan(descent.series_loss))
+        counts = len(seen), np.isinf(descent.series_loss).sum()
+        used, failed = map(int, problem.team.sum(counts))
+        if schedule.window < problem.longest:
+            self._notes.append(f"On windows of {schedule.window:,}, the loss is {score.loss:.4g}.")
+            series = schedule.sampler.first(WATCHED_SERIES, schedule.window)
+            estimate_new(problem, series, schedule.shortest)
+            score = unbroken_score(problem, series, settled=schedule.forgets)
+        if failed := max(score.failed, failed):
+            self.warn([f"{failed:,} {_FAILED}"])
+        held_out = self.held_out.unbroken(held_out) if self.held_out and held_out else held_out
+        each = problem.team.gather(problem.per_series) if self._gathers else problem.per_series
+        fit = self._fit(status, score, held_out, used, problem.usual_per_series(), each)
+        return with_evidence(fit, replace(evidence, gathers=self._gathers))
 
     def so_far(self) -> Fit:
-        """The model as it stands. Unlike `result`, this changes nothing."""
-        last = self._history[-1]
-        return self._fit(Status.STOPPED, Score(last["failed"], last["loss"]), None)
+        """The model as it stands. Unlike `result`, this changes nothing and asks no process."""
+        last, each = self._history[-1], self._problem.per_series
+        score, usual = Score(last["failed"], last["loss"]), np.median(each, axis=0)
+        seen = int(np.count_nonzero(~np.isnan(self.schedule.descent.series_loss)))
+        alone = self._problem.team.size == 1
+        used = max(seen, last["series"])
+        return self._fit(Status.STOPPED, score, None, used, usual, each if alone else None)
 
     @property
     def steps(self) -> int:
@@ -80,8 +105,21 @@ class Record:
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(self._history).astype({"held_out": float})
 
-    def _fit(self, status: Status, score: Score, held_out: float | None) -> Fit:
-        model, params = self._fitted()
+    def _fit(
+        self,
+        status: Status,
+        score: Score,
+        held_out: float | None,
+        used: int,
+        usual: np.ndarray,
+        each: np.ndarray | None,
+    ) -> Fit:
+        """`usual` and `each` are the per-series parameters for the model, and for each series."""
+        model = self._snapshot(usual)
+        initial = {f"{name}(0)": x for name, x in model.initial.items() if isinstance(x, Param)}
+        params = {name: _plain(value) for name, value in (model.params | initial).items()}
+        if each is not None:
+            params |= self._problem.unknowns.per_series.by_name(each)
         return Fit(
             model=model,
             params=params,
@@ -89,7 +127,7 @@ class Record:
             method=self.choice.name,
             loss=score.loss,
             held_out=held_out,
-            series_used=int(np.count_nonzero(~np.isnan(self.schedule.descent.series_loss))),
+            series_used=used,
             history=self.table(),
             notes=tuple(self._notes),
         )
@@ -120,12 +158,21 @@ class Record:
             and not moved[slot.place].any()
         ]
 
+    def _unpinned(self, reported: list[str]) -> list[str]:
+        """Only Gauss-Newton has the matrix at hand. For the others, `Fit.stderr` warns."""
+        latest = None if self.schedule.descent.noisy else self.choice.method.latest()
+        if latest is None or not self._problem.unknowns.shared.mask(Kind.PHYSICS).any():
+            return []
+        windows, here = latest
+        reduced = Reduced(self._problem, windows, self._problem.point(windows), here, 0.0)
+        return Pinning(self._problem.unknowns.shared, reduced.matrix, here).warnings(reported)
+
     def _activity(self, step: Step) -> str:
-        data = self._problem.data
+        problem = self._problem
         parts = {
-            f"{self.choice.name} on {step.series:,} of {len(data):,} series": True,
+            f"{self.choice.name} on {step.series:,} of {problem.all_series:,} series": True,
             "physics only": not self.schedule.stage.trains_networks,
-            f"windows of {step.window}": step.window < data.lengths.max(),
+            f"windows of {step.window}": step.window < problem.longest,
             f"{step.score.failed:,} failed": step.score.failed,
         }
         return ", ".join(part for part, applies in parts.items() if applies)
@@ -141,15 +188,6 @@ class Record:
             windows = Windows.cut(problem.data, np.arange(len(problem.data)), schedule.window)
             estimate_new(problem, windows, schedule.shortest)
             estimate(problem, windows, schedule.window, iterations=10)
-
-    def _fitted(self) -> tuple[UDE, dict[str, Any]]:
-        problem, group = self._problem, self._problem.unknowns.per_series
-        model = self._snapshot(np.median(problem.per_series, axis=0))
-        initial = {f"{name}(0)": x for name, x in model.initial.items() if isinstance(x, Param)}
-        params = {name: _plain(value) for name, value in (model.params | initial).items()}
-        for slot in group.slots:
-            params[slot.name] = problem.per_series[:, slot.place].reshape(-1, *slot.shape)
-        return model, params
 
 
 def _plain(parameter: Any) -> Any:

@@ -32,23 +32,29 @@ def rehearse(
 
     `solve` gives the damped step for a matrix JᵀJ whose last column is Jᵀr.
     """
-    chosen = np.flatnonzero(here.solved)[:: min(len(windows) // _FEWEST_REHEARSED, _STRIDE)]
+    stride = min(int(here.totals.windows) // _FEWEST_REHEARSED, _STRIDE)
+    before, _ = problem.team.span(here.solved.sum())
+    chosen = np.flatnonzero(here.solved)[-before % stride :: stride]
     some, shared = windows[chosen], problem.unknowns.shared
     point = problem.point(some)
 
-    def after(step: np.ndarray, aim: np.ndarray | None = None) -> Sweep:
+    def after(step: np.ndarray, derivatives: Derivatives, aim: np.ndarray | None = None) -> Sweep:
         moved = point._replace(shared=shared.moved(point.shared, step))
-        return sweep(problem, some, moved, Derivatives.ALL, aim=aim)
+        return sweep(problem, some, moved, derivatives, aim=aim)
 
     step = (shared.moved(point.shared, step) - point.shared) / shared.scale
     start = here.path.residual[row_ranges(windows.offsets[chosen], windows.offsets[chosen + 1])]
-    aim = start + (after(_SMALL_SHARE * step).path.residual - start) / _SMALL_SHARE
+    aim = (
+        start + (after(_SMALL_SHARE * step, Derivatives.NONE).path.residual - start) / _SMALL_SHARE
+    )
     strayed = np.inf
-    for _ in range(_CORRECTIONS + 1):
-        result = after(step, aim)
-        if not result.solved.all() or result.loss >= strayed:
+    for corrections_left in range(_CORRECTIONS, -1, -1):
+        result = after(step, Derivatives.NONE, aim)
+        if not result.all_solved or result.loss >= strayed:
             break
         if (strayed := result.loss) < allowed:
             return step
-        step = step + solve(result.shared / result.measured)
+        if corrections_left:
+            result = after(step, Derivatives.ALL, aim)
+            step = step + solve(result.shared / result.measured)
     return None

@@ -17,8 +17,8 @@ class Sampler:
     """Samples are the first few of one random order, so each contains every smaller one."""
 
     def __init__(self, problem: Problem, batch_size: int | None, resample: bool, seed: int) -> None:
-        self._data, self._rng = problem.data, np.random.default_rng(seed)
-        values = problem.measured_values()
+        self._problem, self._rng = problem, np.random.default_rng(seed)
+        values = problem.team.gather(problem.measured_values())
         # A sample of series with nothing measured would look like a perfect fit.
         self._order = self._rng.permutation(np.flatnonzero(values))
         self.batch_size = min(batch_size or len(self._order), len(self._order))
@@ -35,19 +35,26 @@ class Sampler:
         self._waiting = np.empty(0, int)
 
     def first(self, size: int, length: int) -> Windows:
-        return Windows.cut(self._data, np.sort(self._order[:size]), length)
+        return self._windows(self._order[:size], length)
+
+    def every(self, length: int) -> Windows:
+        """All the series that the fit may use."""
+        return self._windows(self._order, length)
 
     def thinned(self, windows: Windows, most: int) -> Windows:
         """At most `most` of `windows`, at random."""
-        return windows[np.sort(self._rng.permutation(len(windows))[:most])]
+        return windows[np.sort(self._problem.team.draw(self._rng, len(windows), most))]
 
-    def next_batch(self) -> np.ndarray:
+    def next_batch(self, length: int) -> Windows:
         """Pass after pass over the series, each in a new order."""
         if len(self._waiting) < self.batch_size:
             shuffled = self._rng.permutation(self._order)
             self._waiting = np.append(self._waiting, shuffled[~np.isin(shuffled, self._waiting)])
         batch, self._waiting = np.split(self._waiting, [self.batch_size])
-        return np.sort(batch)
+        return self._windows(batch, length)
+
+    def _windows(self, series: np.ndarray, length: int) -> Windows:
+        return Windows.cut(self._problem.data, self._problem.own_series(series), length)
 
 
 def _growing(size: int, total: int) -> Iterator[int]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.runtime.team import ALONE
 from workbench.ude.equations import slices, split
 from workbench.ude.fitting.probe import directions, probe_some
 from workbench.ude.fitting.problem import Problem
@@ -26,17 +27,19 @@ class Pace(NamedTuple):
 
 
 def pace_of(problem: Problem) -> Pace:
-    data = problem.data
-    target, t = problem.target[:_MOST_ROWS], data.t[:_MOST_ROWS]
+    data, team = problem.data, problem.team
+    rows = slice(max(_MOST_ROWS - team.span(len(data.t))[0], 0))
+    target, t = problem.typical[rows], data.t[rows]
     series = np.searchsorted(data.offsets, np.arange(len(t)), "right")
-    rate, lags = problem.spread / (problem.grid.interval.sum() / len(data) or 1), []
+    duration = team.sum(problem.grid.interval.sum()) / problem.all_series
+    rate, lags = problem.spread / (duration or 1), []
     for place in slices(problem.measured).values():
         noise, lag = None, 1
-        while lag <= max(data.lengths.max() // 4, 1):
+        while lag <= max(problem.longest // 4, 1):
             change = target[lag:, place] - target[:-lag, place]
             usable = (series[lag:] == series[:-lag])[:, None] & ~np.isnan(change)
-            if usable.any() and (size := rms(change[usable])) > 0:
-                rate[place] = size / rms((t[lag:] - t[:-lag])[usable.any(axis=1)])
+            if (size := team.moments(change[usable]).rms) > 0:
+                rate[place] = size / team.moments((t[lag:] - t[:-lag])[usable.any(axis=1)]).rms
                 noise = noise or size
                 if size > 1.7 * noise:
                     lags.append(lag)
@@ -47,7 +50,7 @@ def pace_of(problem: Problem) -> Pace:
 
 def shortest_window(problem: Problem, pace: Pace, rows: np.ndarray) -> int:
     """Eight samples, or more if they are oversampled or too sparse to pin the states down."""
-    per_row = max(np.mean(~np.isnan(problem.target[rows])) * problem.target.shape[1], 1e-3)
+    per_row = max(problem.team.moments((~np.isnan(problem.target[rows])).sum(axis=1)).mean, 1e-3)
     return int(max(4 * max(pace.lag, 2), 3 * problem.states.shape[1] / per_row))
 
 
@@ -62,7 +65,7 @@ def measure(problem: Problem, rows: np.ndarray, pace: Pace) -> dict[str, np.ndar
     for (name, place), size in zip(places.items(), state_sizes, strict=True):
         unknowns.state_scale[place] = least[f"{name}(0)"] = size
     _scale_group(unknowns.shared, unknowns.values, least)
-    _scale_group(unknowns.per_series, np.median(problem.per_series, axis=0), least)
+    _scale_group(unknowns.per_series, problem.usual_per_series(), least)
     return natural
 
 
@@ -74,7 +77,11 @@ def _natural_sizes(problem: Problem, rows: np.ndarray, pace: Pace) -> np.ndarray
     columns = [place.start for place in slices(problem.measured).values()]
     spread, measured_rate = problem.spread[columns], pace.rate[columns]
     time_scale = np.min(spread / measured_rate)
-    states = split(problem.states[rows], problem.state_shapes)
+    states = {
+        name: problem.team.moments(values)
+        for name, values in split(problem.states[rows], problem.state_shapes).items()
+    }
+    estimated = problem.team.any(problem.estimated[rows].any())
     size, rate = np.full(len(states), np.inf), np.full(len(states), np.inf)
 
     def from_effects() -> np.ndarray:
@@ -86,11 +93,11 @@ def _natural_sizes(problem: Problem, rows: np.ndarray, pace: Pace) -> np.ndarray
         if name not in problem.hidden and problem.trace.equations.model.observe is None:
             column = list(problem.measured).index(name)
             size[index], rate[index] = spread[column], measured_rate[column]
-        elif problem.estimated[rows].any() and varies(values):
-            size[index] = values.std()
+        elif estimated and values.varies:
+            size[index] = values.std
     for _ in states:  # Each round reaches the states one equation further from the data.
         size = np.where(np.isfinite(size), size, from_effects()[: len(states)])
-    size = np.where(np.isfinite(size), size, [rms(values) or 1 for values in states.values()])
+    size = np.where(np.isfinite(size), size, [values.rms or 1 for values in states.values()])
     return np.concatenate([size, from_effects()[len(states) :]])
 
 
@@ -102,7 +109,7 @@ def _scale_group(group: Group, values: np.ndarray, least: dict[str, float]) -> N
             width = (group.upper - group.lower)[slot.place]
             group.scale[slot.place] = np.minimum(np.where(scale > 0, scale, 1), width)
         elif slot.kind == Kind.MODULE:
-            group.scale[slot.place] = rms(value) or 1
+            group.scale[slot.place] = ALONE.moments(value).rms or 1
 
 
 def _typical_effect(effect: np.ndarray, shapes: dict[str, Any]) -> np.ndarray:
@@ -110,11 +117,3 @@ def _typical_effect(effect: np.ndarray, shapes: dict[str, Any]) -> np.ndarray:
     squares = np.where(np.isfinite(effect), effect, 0) ** 2
     means = [squares[..., place].mean(axis=(0, 2)) for place in slices(shapes).values()]
     return np.sqrt(np.stack(means, axis=1))
-
-
-def rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(values**2))) if values.size else 0.0
-
-
-def varies(values: np.ndarray) -> bool:
-    return bool(values.std() > 1e-6 * rms(values))

@@ -7,13 +7,14 @@ import numpy as np
 from workbench.ude.fitting import scales, start
 from workbench.ude.fitting.descent import Descent, Step
 from workbench.ude.fitting.method import Method, Score, Status, Tolerance
-from workbench.ude.fitting.own_unknowns import WINDOW_GROWTH, estimate_new, growing_lengths
+from workbench.ude.fitting.own_unknowns import WINDOW_GROWTH, estimate_new, growing_lengths, reweigh
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sampling import FEW_SERIES, WATCHED_SERIES, Sampler
+from workbench.ude.fitting.sensitivity import forgets_its_start, is_sensitive
 from workbench.ude.fitting.step_size import FINEST_LEVEL, refine
-from workbench.ude.fitting.sweep import Sweep, sweep
+from workbench.ude.fitting.sweep import Derivatives, compile_meanwhile, sweep
 from workbench.ude.fitting.unknowns import Kind
-from workbench.ude.fitting.windows import Windows
+from workbench.ude.fitting.windows import LANES, Windows
 from workbench.ude.model import networks
 
 _ROUGH, _GROWING = Tolerance(1e-2, 1e-8), Tolerance(1e-3, 1e-9)
@@ -22,8 +23,8 @@ _MOST_ROUGH_CHECKS = 100
 # With hidden states, a network on the shortest windows can learn dynamics that blow up later.
 _HIDDEN_WINDOW_FACTOR = 8
 _FAIR_PHYSICS = 0.05
-_CHAOTIC_AMPLIFICATION = 300
 _EASING_ROUNDS = 3
+_ROWS_CHECKED, _LONG_WINDOW = 2**13, 2048
 
 
 class Stage(NamedTuple):
@@ -51,13 +52,16 @@ class Schedule:
         self, problem: Problem, method: Method, sampler: Sampler, window: int | None, max_steps: int
     ) -> None:
         self.problem, self._method, self.sampler = problem, method, sampler
-        data, model = problem.data, problem.unknowns.snapshot()
+        model = problem.unknowns.snapshot()
         self._new_networks = {name: net for name, net in networks(model).items() if not net.trained}
         self._size = sampler.sizes[0]
-        self._rows = sampler.first(self._size, len(data.t)).rows
-        self._pace = start.prepare(problem, self._rows)
+        self._rows = sampler.first(self._size, problem.longest).rows
+        self._pace = scales.pace_of(problem)
         self.shortest = scales.shortest_window(problem, self._pace, self._rows)
-        self._longest = min(window or len(data.t), int(data.lengths.max()))
+        self._longest = min(window or problem.longest, problem.longest)
+        first = sampler.first(self._size, min(window or self.shortest, self._longest))
+        compile_meanwhile(problem, first, method.derivatives)
+        start.prepare(problem, self._rows, self._pace)
         self._stages = self._plan(grow=window is None)
         self.stage = self._stages[0]
         # However few steps the user allows, half of them are left for the last stage.
@@ -71,6 +75,8 @@ class Schedule:
         ]
         self._opened = False
         self._undo: Undo | None = None
+        self.forgets = False
+        """Whether windows stopped growing because each forgets its start."""
 
     @property
     def window(self) -> int:
@@ -82,6 +88,19 @@ class Schedule:
             task, *arguments = self._agenda.pop(0)
             getattr(self, f"_{task}")(*arguments)
         return step
+
+    def outline(self) -> list[tuple[Any, ...]]:
+        """An agenda that begins the present stage again, and refers to no series."""
+        tasks = [task for task in self._agenda if task[0] in {"enter", "finish", "grow"}]
+        later = [("enter", task[1]) for task in self._agenda if task[0] in {"lengthen", "judge"}]
+        ending = [] if ("finish",) in tasks else [("converge",)]
+        return [("reopen", self._stages.index(self.stage), bool(ending)), *later, *tasks, *ending]
+
+    def follow(self, outline: list[tuple[Any, ...]]) -> None:
+        self._agenda = outline
+
+    def final_sample(self) -> Windows:
+        return self.sampler.first(self.sampler.sizes[-1], self.window)
 
     def undo_attempt(self) -> None:
         """Go back to where an attempt on longer windows began, if one is under way."""
@@ -132,21 +151,49 @@ class Schedule:
 
     def _open(self, index: int, afresh: bool = False) -> None:
         self.stage, self._opened = self._stages[index], True
-        windows = self._sample(self._size)
+        problem, windows = self.problem, self._sample(self._size)
         if afresh:
-            self.problem.level = 0
-        refine(self.problem, self.sampler.first(FEW_SERIES, self.window), self._method.derivatives)
+            problem.level = 0
+        checked = self.sampler.first(FEW_SERIES, self.window)
+        before, count = problem.team.span(len(checked))
+        stride = max(count * self.window // _ROWS_CHECKED, 1)
+        refine(
+            problem,
+            checked[np.arange(-before % stride, len(checked), stride)],
+            self._method.derivatives,
+        )
         if index < len(self._stages) - 1:
             self._roughly(windows)
+
+    def _reopen(self, index: int, growth_is_over: bool) -> None:
+        """Go on from shared parameters alone, as another number of processes must."""
+        self.stage, self._opened = self._stages[index], True
+        is_weight = self.problem.unknowns.shared.mask(Kind.NETWORK)
+        self._method.begin(~is_weight | self.stage.trains_networks)
+        if growth_is_over:
+            self.forgets = self.window < self._longest and forgets_its_start(
+                self.problem, self._sample(self._size)
+            )
+        else:
+            self._open(index)
 
     def _lengthen(self, index: int, rounds: int) -> None:
         """Prepare for the longer windows of a stage."""
         if not rounds:
             return self._open(index)
         problem, score, length = self.problem, self.descent.score, self._stages[index].length
-        windows = self.sampler.first(self._size, length)
-        result = sweep(problem, windows, problem.point(windows), self._method.derivatives)
-        if result.loss > 10 * score.loss and _is_sensitive(result, windows):
+        windows, team = self.sampler.first(self._size, length), problem.team
+        result = sweep(problem, windows, problem.point(windows), Derivatives.NONE)
+        # A few long windows cannot be shared among lanes and cores.
+        slow = length >= _LONG_WINDOW and result.totals.windows < LANES
+        if slow and self.stage.trains_networks and result.loss < 1.02 * score.loss:
+            self.forgets = forgets_its_start(problem, self.sampler.first(self._size, self.window))
+            if self.forgets:
+                self._agenda = [("finish",)]
+                return None
+        if result.loss > 10 * score.loss and is_sensitive(
+            problem, windows, self._method.derivatives
+        ):
             # Growth from a small state is sensitive too, but can be fitted. So try.
             own = problem.states, problem.per_series, problem.estimated
             self._undo = Undo(score, problem.unknowns.values, *map(np.copy, own))
@@ -154,8 +201,8 @@ class Schedule:
             return self._roughly(windows)
         # A few windows that run away would outweigh all others, and undo what has been learned.
         loss = result.window_loss
-        runaway = loss > max(1, 10 * score.loss, 10 * np.median(loss.clip(max=1e30)))
-        if not runaway.any() or self.sampler.minibatches:
+        runaway = loss > max(1, 10 * score.loss, 10 * team.median(loss.clip(max=1e30)))
+        if not team.any(runaway.any()) or self.sampler.minibatches:
             return self._open(index)
         self._then("lengthen", index, rounds - 1)
         return self._roughly(windows.recut(np.where(runaway, self.window, length)))
@@ -176,7 +223,7 @@ class Schedule:
     def _keep_paths(self, windows: Windows) -> None:
         """The next windows start from these paths. Older estimates are out of date."""
         problem = self.problem
-        result = sweep(problem, windows, problem.point(windows), self._method.derivatives)
+        result = sweep(problem, windows, problem.point(windows), Derivatives.NONE)
         solved = result.solved.repeat(windows.lengths)
         problem.estimated[:] = False
         problem.estimated[windows.rows[solved]] = True
@@ -185,7 +232,7 @@ class Schedule:
             scales.measure(problem, self._rows, self._pace)
 
     def _finish(self) -> None:
-        if self.window < self._longest:
+        if self.window < self._longest and not self.forgets:
             self.notes.append(
                 "The solution is so sensitive to its initial state that windows stayed at "
                 f"{self.window} samples. Expect long predictions to drift, as chaotic ones do."
@@ -209,6 +256,7 @@ class Schedule:
         problem, losses = self.problem, self.descent.series_loss
         steps = problem.level, problem.implicit
         worst = np.argsort(-losses)[: min(FEW_SERIES, np.count_nonzero(~np.isnan(losses)))]
+        worst = worst[losses[worst] >= np.sort(problem.team.gather(losses[worst]))[-FEW_SERIES:][0]]
         typical = self.sampler.first(WATCHED_SERIES, self.window).series
         checked = Windows.cut(problem.data, np.union1d(typical, worst), self.window)
         if not refine(problem, checked, self._method.derivatives):
@@ -218,22 +266,10 @@ class Schedule:
                 "mend."
             )
             self.descent.status = Status.STALLED
-        elif (problem.level, problem.implicit) != steps:
+        elif reweigh(problem, windows) or (problem.level, problem.implicit) != steps:
             self._converge(windows)
 
     def _sample(self, size: int) -> Windows:
         windows = self.sampler.first(size, self.window)
         estimate_new(self.problem, windows, self.shortest)
         return windows
-
-
-def _is_sensitive(result: Sweep, windows: Windows) -> bool:
-    """Whether a typical window amplifies an error in its start as chaos would."""
-
-    # A path that stays in range, and still fails, has overflowed in its derivatives.
-    bounded = np.logical_and.reduceat(
-        np.abs(result.path.residual).max(axis=1) < 10, windows.offsets[:-1]
-    )
-    judged = bounded & (windows.lengths > windows.length / 2)
-    sensitive = ~result.solved | (result.amplification > _CHAOTIC_AMPLIFICATION)
-    return bool(judged.any() and sensitive[judged].mean() > 0.5)

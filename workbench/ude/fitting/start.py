@@ -6,7 +6,7 @@ from workbench.runtime.errors import WorkbenchError
 from workbench.ude.equations import slices, split
 from workbench.ude.fitting.probe import arguments_at, probe, probe_some
 from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.scales import Pace, measure, pace_of, rms, varies
+from workbench.ude.fitting.scales import Pace, measure
 from workbench.ude.model import networks, with_params
 from workbench.ude.neural import Neural, with_fields, with_output
 from workbench.ude.param import show_numbers
@@ -15,15 +15,13 @@ from workbench.ude.param import show_numbers
 _FIRST_OUTPUT = 1e-2
 
 
-def prepare(problem: Problem, rows: np.ndarray) -> Pace:
+def prepare(problem: Problem, rows: np.ndarray, pace: Pace) -> None:
     """Make `problem` ready to fit, judging sizes at `rows`."""
     _silence_new_networks(problem)
     guess_hidden_states(problem, rows)
     check_start(problem)
-    pace = pace_of(problem)
     natural = _measure_with_positive_networks_sized(problem, rows, pace)
     problem.without_effect = [name for name, size in natural.items() if np.isinf(size).all()]
-    return pace
 
 
 def _measure_with_positive_networks_sized(
@@ -69,10 +67,10 @@ def start_new_networks(
     for name, network in untouched.items():
         centre, spread = [], []
         for key, shape in zip(network.inputs, network.input_shapes, strict=True):
-            values = known[key]
-            fallback = np.max(state_scale[key]) if key in state_scale else rms(values) or 1.0
-            centre.append(np.full(shape, values.mean()).ravel())
-            spread.append(np.full(shape, values.std() if varies(values) else fallback).ravel())
+            found = problem.team.moments(known[key])
+            fallback = np.max(state_scale[key]) if key in state_scale else found.rms or 1.0
+            centre.append(np.full(shape, found.mean).ravel())
+            spread.append(np.full(shape, found.std if found.varies else fallback).ravel())
         sized = network.scale_given or network.positive
         factor = 1 if sized else np.where(np.isfinite(natural[name]), natural[name], 1)
         started[name] = with_fields(
@@ -107,8 +105,8 @@ def guess_hidden_states(problem: Problem, rows: np.ndarray) -> None:
         return finite, smooth and bool((np.nan_to_num(effects) != 0).any(axis=(0, 2)).all())
 
     # Zero is the only constant without units, but roots, logarithms and squares fail there.
-    measured = problem.target[rows]
-    guesses = [0.0, rms(measured[~np.isnan(measured)]) or 1.0, 1.0]
+    measured = problem.typical[rows]
+    guesses = [0.0, problem.team.moments(measured[~np.isnan(measured)]).rms or 1.0, 1.0]
     if free and not all(try_guess(0.0)):
         try_guess(max(guesses, key=try_guess))
 

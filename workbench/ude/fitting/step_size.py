@@ -34,7 +34,7 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
     may_switch = not problem.implicit
     while True:
         check = _halving(problem, windows, derivatives)
-        sound = check.stable and bool(check.solved.all())
+        sound = check.stable and not check.failed
         settled = check.accurate and (
             sound or not _finer_steps_help(problem, windows[~check.solved], derivatives)
         )
@@ -49,27 +49,36 @@ def refine(problem: Problem, windows: Windows, derivatives: Derivatives) -> bool
 
 class _Check(NamedTuple):
     solved: np.ndarray
+    failed: int
     stable: bool
     accurate: bool
     error: float
 
 
 def _halving(problem: Problem, windows: Windows, derivatives: Derivatives) -> _Check:
-    point = problem.point(windows)
-    coarse = sweep(problem, windows, point, derivatives)
-    fine = sweep(problem, windows, point, derivatives, halved=True)
+    point, team = problem.point(windows), problem.team
+    coarse = sweep(problem, windows, point, Derivatives.NONE)
+    fine = sweep(problem, windows, point, Derivatives.NONE, halved=True)
     solved = coarse.solved & fine.solved
     rows = solved.repeat(windows.lengths)
     change = coarse.path.residual[rows].astype(np.float64) - fine.path.residual[rows]
     # A window far from its data is judged by its own size.
     size = np.maximum(fine.window_loss, 1).repeat(windows.lengths)[rows]
-    error = np.sqrt(((change**2).sum(axis=1) / size).sum() / fine.measured)
+    error = np.sqrt(team.sum(((change**2).sum(axis=1) / size).sum()) / fine.measured)
     share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
     tolerance = max(share * min(np.sqrt(fine.loss), 1), _ROUNDING_ERRORS * problem.resolution)
+    accurate, stable = bool(good_enough(error, tolerance, problem.level)), True
     # A fit can hide an unstable step by starting that window at rest, but not in derivatives.
-    stable = not (coarse.amplification > 10 * fine.amplification + 1)[solved].any()
-    accurate = stable and bool(good_enough(error, tolerance, problem.level))
-    return _Check(solved, stable, accurate, error)
+    if accurate or problem.level >= STIFF_LEVEL or problem.implicit:
+        coarse = sweep(problem, windows, point, derivatives)
+        solved &= coarse.solved
+        if team.any((coarse.amplification > 10).any()):
+            fine = sweep(problem, windows, point, derivatives, halved=True)
+            solved &= fine.solved
+            stable = not team.any(
+                (coarse.amplification > 10 * fine.amplification + 1)[solved].any()
+            )
+    return _Check(solved, int(team.sum((~solved).sum())), stable, stable and accurate, error)
 
 
 def _turn_implicit(
@@ -80,7 +89,7 @@ def _turn_implicit(
     for problem.level in range(STIFF_LEVEL):
         check = _halving(problem, windows, derivatives)
         agrees = check.accurate or (check.stable and check.error < _SMALL_ERROR)
-        if agrees and check.solved.sum() >= explicit.solved.sum() + explicit.stable:
+        if agrees and check.failed <= explicit.failed - explicit.stable:
             return True
     problem.level, problem.implicit = level, False
     return False
@@ -94,7 +103,7 @@ def _finer_steps_help(problem: Problem, failed: Windows, derivatives: Derivative
     try:
         for finer in sorted({min(level + extra, FINEST_LEVEL) for extra in _LOOK_AHEAD} - {level}):
             problem.level = finer
-            if sweep(problem, some, problem.point(some), derivatives).solved.any():
+            if sweep(problem, some, problem.point(some), derivatives).any_solved:
                 return True
         return False
     finally:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from workbench.ude.equations import size_of
+from workbench.ude.formula import Formula
 from workbench.ude.model import UDE, networks, with_params
 from workbench.ude.neural import Neural, as_seeded, with_fields, with_output
 from workbench.ude.param import Param
@@ -61,6 +62,22 @@ class Group:
             leaves[slot.leaf] = values[slot.place].reshape(slot.shape).copy()
         return leaves
 
+    def by_name(self, values: np.ndarray) -> dict[str, Any]:
+        """The physical parameters, from the last axis of `values`."""
+        return {
+            slot.name: values[..., slot.place].reshape((*values.shape[:-1], *slot.shape))
+            for slot in self.slots
+            if slot.kind == Kind.PHYSICS
+        }
+
+    def labels(self) -> list[str]:
+        """A name for each entry."""
+        return [
+            f"{slot.name}{list(cell) or ''}"
+            for slot in self.slots
+            for cell in np.ndindex(slot.shape)
+        ]
+
     def mask(self, kind: Kind) -> np.ndarray:
         mask = np.zeros(len(self), bool)
         for slot in self.slots:
@@ -93,6 +110,9 @@ class Unknowns:
                 if path[2].name == "value":
                     group = self.per_series if owner.per_series else self.shared
                     group.add(index, label, Kind.PHYSICS, leaf, owner.lower, owner.upper)
+            elif isinstance(owner, Formula):
+                if leaf.size:
+                    self.shared.add(index, label, Kind.PHYSICS, leaf, -np.inf, np.inf)
             elif isinstance(owner, Neural):
                 if path[2].name in {"weights", "biases"}:
                     self.shared.add(index, label, Kind.NETWORK, leaf, -np.inf, np.inf)
@@ -101,6 +121,7 @@ class Unknowns:
         silent = {name: with_output(as_seeded(net), 0) for name, net in networks(model).items()}
         self.anchor = self.shared.gather(jax.tree.leaves(with_params(model, silent)))
         """Where the penalty pulls the weights. A pull to zero traps a network in being linear."""
+        self.adoptions = 0
         self.adopt(model)
 
     @property
@@ -112,6 +133,7 @@ class Unknowns:
         """Go on from `model`, which differs from the present one in its numbers only."""
         self.leaves, self._structure = jax.tree.flatten(model)
         self.values = self.shared.gather(self.leaves)
+        self.adoptions += 1
 
     @property
     def adopted(self) -> UDE:

@@ -1,6 +1,6 @@
 """Stretches of series that are integrated independently, and packing them into fixed shapes.
 
-Compiled code sees only `Block`s: `BLOCK_ROWS` steps of a few windows side by side. So one
+Compiled code sees only `Block`s: a fixed number of steps of a few windows side by side. So one
 compilation serves any number of series, any length, any sample times and any step size.
 """
 
@@ -13,12 +13,19 @@ import numpy as np
 
 from workbench.data.dataset import Dataset, offsets_of, row_ranges
 from workbench.data.interpolation import evaluate
-from workbench.runtime.devices import working_dtype
+from workbench.runtime.devices import on_accelerator, working_dtype
+from workbench.runtime.team import Team
 
-BLOCK_ROWS, LANES = 128, 32
+BLOCK_ROWS, LANES, FEW_LANES = 128, 32, 4
+_ACCELERATOR_LANES = 1024
 CHUNK_ROWS = 8
 """Compiled loops advance by this many rows at a time."""
-_RK4_NODES = np.array([0, 0.5, 1])
+_NODES = np.array([0, 0.5, 1])[:, None, None]
+
+
+def widest_tile() -> int:
+    """Windows side by side on one device. A GPU takes as long for one as for hundreds."""
+    return _ACCELERATOR_LANES if on_accelerator() else LANES
 
 
 @dataclass(frozen=True)
@@ -31,14 +38,15 @@ class Windows:
     length: int
     """The most samples that a window may have."""
     lanes: int
-    """How many windows a block holds."""
+    """How many windows a block holds on a CPU."""
 
     @staticmethod
     def cut(data: Dataset, series: np.ndarray, length: int) -> "Windows":
         whole = Windows(series, data.offsets[series], data.offsets[series + 1], length, LANES)
         windows = whole.recut(np.full(len(series), length))
         # Each width is compiled, so there are only two.
-        return replace(windows, lanes=4) if len(data) <= 4 and len(windows) <= 16 else windows
+        few = len(data) <= FEW_LANES and len(windows) <= 4 * FEW_LANES
+        return replace(windows, lanes=FEW_LANES) if few else windows
 
     def recut(self, lengths: np.ndarray) -> "Windows":
         """Cut each window into parts of at most its entry in `lengths`."""
@@ -82,25 +90,22 @@ class Windows:
 
 
 class Block(NamedTuple):
-    """Arrays of `(row, lane, ...)`. Each row compares with a sample, then takes one step."""
+    """Arrays of `(row, lane, ...)`. Each row takes one step."""
 
     time: Any
     """At the step's start, middle and end, as is `inputs`."""
     inputs: Any
     step: Any
-    target: Any
-    weight: Any
-    """Zero where nothing was measured."""
 
 
 class Packed(NamedTuple):
     block: Block
     chunks: np.ndarray
     """How many chunks of the block are in use."""
-    at_sample: np.ndarray
-    """`(row, lane)`: whether the row starts at a sample of the data."""
-    sample: np.ndarray
-    """`(row, lane)`: which sample of its window the row is at or after."""
+    at_samples: tuple[np.ndarray, ...]
+    """The rows and lanes that start at a sample of the data."""
+    rows: np.ndarray
+    """Which rows of the data those are."""
 
 
 class Grid:
@@ -109,14 +114,15 @@ class Grid:
     Steps land on every sample, and so on every jump or kink of an input.
     """
 
-    def __init__(self, data: Dataset, target: np.ndarray, weight: np.ndarray) -> None:
-        self._t, self._target, self._weight = data.t, target, weight
+    def __init__(self, data: Dataset, team: Team) -> None:
+        self._t = data.t
         self._pieces = [data.input_pieces(name) for name in sorted(data.inputs)]
         self.interval = np.diff(data.t, append=0.0)
         self.interval[data.offsets[1:] - 1] = 0
         inner = self.interval[self.interval > 0]
         # Jitter in the sample times should cost no extra steps, but a long gap must get some.
-        self._longest_step = 1.45 * max(np.median(inner), inner.mean()) if len(inner) else 1.0
+        self.usual_interval = team.median(inner)
+        self._longest_step = 1.45 * max(self.usual_interval, team.moments(inner).mean) or 1.0
         self._first_steps: dict[tuple[int, bool, bool], np.ndarray] = {}
 
     def first_steps(self, level: int, halved: bool, implicit: bool) -> np.ndarray:
@@ -136,42 +142,51 @@ class Grid:
         """The level at which steps are about as short as those of `other` at `level`."""
         return max(level + round(np.log2(self._longest_step / other._longest_step)), 0)
 
-    def blocks(self, first: np.ndarray, end: np.ndarray, steps: np.ndarray) -> Iterator[Packed]:
-        """The rows `first:end` of each lane, on the grid `steps` from `first_steps`."""
+    def blocks(
+        self, first: np.ndarray, end: np.ndarray, steps: np.ndarray, shape: tuple[int, int]
+    ) -> Iterator[Packed]:
+        """The rows `first:end` of each lane, on the grid `steps` from `first_steps`.
+
+        Blocks have the `shape` `(rows, lanes)`. Spare lanes repeat the others.
+        """
         start, last = steps[first], steps[end - 1]
-        count = int((last - start).max()) + 1
-        for done in range(0, count, BLOCK_ROWS):
-            chunks = -(-min(count - done, BLOCK_ROWS) // CHUNK_ROWS)
+        count, copies = int((last - start).max()) + 1, np.arange(shape[1]) % len(first)
+        one_each = np.array_equal(last - start, end - 1 - first)
+
+        def padded(array: np.ndarray) -> np.ndarray:
+            block = np.zeros((*shape, *array.shape[2:]), working_dtype())
+            block[: len(array)] = array if len(first) == shape[1] else array[:, copies]
+            return block
+
+        for done in range(0, count, shape[0]):
+            chunks = -(-min(count - done, shape[0]) // CHUNK_ROWS)
             wanted = start + np.arange(done, done + chunks * CHUNK_ROWS)[:, None]
             number = np.minimum(wanted, last)
-            row = np.searchsorted(steps, number.T, "right").T - 1
+            if one_each:
+                row = first + number - start
+            else:
+                row = np.searchsorted(steps, number.T, "right").T - 1
             part, parts = number - steps[row], steps[row + 1] - steps[row]
-            moving, at_sample = wanted < last, (part == 0) & (wanted <= last)
-            fraction = (part[..., None] + moving[..., None] * _RK4_NODES) / parts[..., None]
-            interval, target = self.interval[row], self._target[row]
-            measured = at_sample[..., None] & ~np.isnan(target)
+            moving, interval = wanted < last, self.interval[row]
+            fraction = (part + moving * _NODES) / parts  # The node comes first, for long loops.
             block = Block(
-                self._t[row, None] + fraction * interval[..., None],
-                self._inputs(row, fraction),
+                np.moveaxis(self._t[row] + fraction * interval, 0, -1),
+                np.moveaxis(self._inputs(row, fraction), 0, -2),
                 moving * interval / parts,
-                np.where(measured, target, 0),
-                measured * self._weight,
             )
+            at_samples = np.nonzero((part == 0) & (wanted <= last))
             yield Packed(
-                Block(*map(_padded, block)), np.asarray(chunks, np.int32), at_sample, row - first
+                Block(*map(padded, block)),
+                np.asarray(chunks, np.int32),
+                at_samples,
+                row[at_samples],
             )
 
     def inputs_at(self, rows: np.ndarray) -> np.ndarray:
-        return self._inputs(rows, np.zeros((len(rows), 1)))[:, 0]
+        return self._inputs(rows, np.zeros(len(rows)))
 
     def _inputs(self, row: np.ndarray, fraction: np.ndarray) -> np.ndarray:
         inputs = np.empty((*fraction.shape, len(self._pieces)))
         for index, pieces in enumerate(self._pieces):
-            inputs[..., index] = evaluate(pieces[row, None], fraction)
+            inputs[..., index] = evaluate(pieces[row], fraction)
         return inputs
-
-
-def _padded(array: np.ndarray) -> np.ndarray:
-    block = np.zeros((BLOCK_ROWS, *array.shape[1:]), working_dtype())
-    block[: len(array)] = array
-    return block

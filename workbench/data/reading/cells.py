@@ -69,10 +69,10 @@ def numbers(cells: Sequence[str], decimal: str | None, locate: Locate) -> np.nda
     return values
 
 
-def times(cells: Sequence[str], series: np.ndarray, locate: Locate) -> np.ndarray:
-    """Seconds since 1970 for dates, taken as UTC unless they say otherwise, or since midnight."""
+def times(cells: Sequence[str], series: np.ndarray, locate: Locate) -> tuple[np.ndarray, str]:
+    """Seconds, and since when. Dates are taken as UTC unless they say otherwise."""
     text = pd.Series(cells, dtype=object).str.strip().str.replace(r"(?<=:\d\d),", ".", regex=True)
-    if _CLOCK.fullmatch(text[0]):
+    if is_clock := _CLOCK.fullmatch(text[0]):
         text = text.where(text.str.fullmatch(_CLOCK), None)
         readings = [as_float64(pd.to_timedelta(text, errors="coerce"), "time")]
         order = np.argsort(series, kind="stable")
@@ -98,7 +98,7 @@ def times(cells: Sequence[str], series: np.ndarray, locate: Locate) -> np.ndarra
             f"{locate(differ[0])}: {cells[differ[0]]!r} may have the day or the month first. Write "
             "dates as 2024-01-31, or convert them with pandas and pass the DataFrame."
         )
-    return whole[0]
+    return whole[0], "midnight" if is_clock else "1970"
 
 
 def _date_formats(example: str) -> list[str]:

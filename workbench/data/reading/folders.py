@@ -1,0 +1,66 @@
+"""The files that a path, a folder or a pattern stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from workbench.runtime.errors import DataError, listing
+
+_SUFFIXES = {
+    *(".csv", ".tsv", ".tab", ".txt", ".dat", ".asc", ".prn", ".lvm", ".gz"),
+    *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet", ".pq", ".mat", ".npy", ".npz"),
+}
+
+
+class Files(NamedTuple):
+    paths: list[Path]
+    labels: list[str] | None
+    """Each file's name as a series. None for a single file that was named as such."""
+    notes: list[str]
+
+
+def files_of(source: Any) -> Files:
+    if (
+        isinstance(source, list | tuple)
+        and source
+        and all(isinstance(x, str | os.PathLike) for x in source)
+    ):
+        paths = [Path(x).expanduser() for x in source]
+        return Files(paths, _labels(paths), [])
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(
+            f"source must be a path, a list of paths or a DataFrame, got {type(source).__name__}."
+        )
+    path = Path(source).expanduser()
+    if os.path.isdir(path):
+        found = [x for x in path.iterdir() if not x.name.startswith((".", "~$"))]
+        paths = [x for x in found if x.is_file() and x.suffix.lower() in _SUFFIXES]
+    elif not os.path.exists(path) and re.search(r"[*?[]", str(path)):
+        found = paths = [Path(x) for x in glob.glob(str(path), recursive=True) if os.path.isfile(x)]
+        found = paths = [x for x in paths if not x.name.startswith("~$")]  # Excel's lock files.
+    else:
+        return Files([path], None, [])
+    if not paths:
+        raise DataError(f"{path} has no table files. Name one, or a pattern such as 'runs/*.csv'.")
+    left_out = sorted(x.name for x in set(found) - set(paths))
+    paths.sort(key=_natural)
+    return Files(paths, _labels(paths), [f"left out {listing(left_out, 5)}"] * bool(left_out))
+
+
+def _labels(paths: Sequence[Path]) -> list[str]:
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise DataError("The same file is named twice, and its samples would count twice.")
+    stems = [path.stem for path in paths]
+    if len(set(stems)) == len(stems):
+        return stems
+    root = os.path.commonpath([path.absolute() for path in paths])
+    return [path.absolute().relative_to(root).as_posix() for path in paths]
+
+
+def _natural(path: Path) -> list[Any]:
+    """So that run2 comes before run10."""
+    parts = re.split(r"([0-9]+)", str(path))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,0 +1,65 @@
+"""One dataset in several processes: which series each holds, and what they are together."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.data.dataset import Dataset, row_ranges
+from workbench.runtime.errors import DataError
+from workbench.runtime.team import ALONE, Team
+
+
+def share_of(data: Dataset, team: Team) -> tuple[Dataset, Team, bool]:
+    """This process's series, the team that pools them, and whether each process was given all.
+
+    With fewer series than processes there is nothing to share out, and each works alone.
+    """
+    if team.size == 1:
+        return data, team, False
+    names = [sorted(part) for part in (data.observed, data.inputs, data.constants)]
+    chosen = sorted(item for item in data.interpolation.items() if item[0] not in data.guessed)
+    team.require_same(
+        str((names, chosen)), "The processes' datasets differ in their names or interpolation."
+    )
+    distinct = len(set(map(int, team.each(_digest(data)))))
+    if distinct == 1:
+        return (
+            (data[team.part(len(data))], team, True)
+            if len(data) >= team.size
+            else (data, ALONE, False)
+        )
+    if distinct < team.size:
+        raise DataError(
+            "Some processes hold the same series, which would count twice. Give every process all "
+            "of the data, or each a share of its own."
+        )
+    # A share on its own may look flat between jumps by chance.
+    guesses = {
+        name: "hold" if team.all(data.interpolation[name] == "hold") else "cubic"
+        for name in sorted(data.guessed)
+    }
+    return replace(data, interpolation=data.interpolation | guesses), team, False
+
+
+def series_digest(data: Dataset, team: Team) -> str:
+    """The same for the same series, in any order and however they are shared out."""
+    return f"{sum(map(int, team.each(_digest(data)))) % 2**64:064x}"
+
+
+def _digest(data: Dataset) -> np.uint64:
+    rows = row_ranges(0 * data.lengths, data.lengths).astype(np.uint64)
+    for _, values in [("", data.t), *sorted((data.observed | data.inputs).items())]:
+        for column in values.reshape(len(rows), -1).T:
+            rows = _mixed(rows, column)
+    series = np.add.reduceat(rows, data.offsets[:-1])
+    for _, values in [("", data.lengths), *sorted(data.constants.items())]:
+        series = _mixed(series, values)
+    return series.sum()
+
+
+def _mixed(state: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Two rounds of shifting and multiplying spread each bit over the word."""
+    state = state + np.where(np.isnan(values), np.inf, values).view(np.uint64)
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        state = (state ^ state >> 31) * np.uint64(factor)
+    return state ^ state >> 31

@@ -1,0 +1,185 @@
+"""Turn a learned term into a formula."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from workbench.data.dataset import Dataset
+from workbench.runtime.devices import current_device, working_dtype
+from workbench.runtime.errors import WorkbenchError, positive_number, whole_number
+from workbench.runtime.events import warn
+from workbench.runtime.progress import Job, Progress, Stop, relayed, run
+from workbench.runtime.team import Team
+from workbench.ude.discovery.candidates import candidates_for
+from workbench.ude.discovery.library import Library
+from workbench.ude.discovery.reference import Reference
+from workbench.ude.discovery.search import LEAST_LOSS, Search, Trial
+from workbench.ude.fit import fit_job
+from workbench.ude.fitting.misfit import Weighing
+from workbench.ude.fitting.unknowns import Unknowns
+from workbench.ude.formula import scalar_names
+from workbench.ude.law import Law
+from workbench.ude.model import require_term
+from workbench.ude.neural import Neural
+from workbench.ude.result import Fit, data_of, weighing_of
+
+_MOST_INPUTS, _MOST_TERMS = 8, 600
+_ALTERNATIVES = 6
+
+
+def discover(
+    fit: Fit,
+    term: str,
+    *,
+    data: Dataset | None = None,
+    candidates: Iterable[Any] | None = None,
+    sparsity: float = 1.0,
+    max_terms: int = 4,
+    callback: Callable[[Progress], Any] | None = None,
+    progress: bool = True,
+) -> Law:
+    """Find a short sum of terms that does the job of the network `term`.
+
+    Each promising sum is put into the equations and refitted on the trajectories. The one with
+    the best balance of simulation error and size is then fitted to all the data.
+
+    Args:
+        data: By default the fit's own. A loaded fit has none.
+        candidates: SymPy expressions in the network's inputs. Any other symbol is a constant to
+            fit. By default they are polynomials and common functions.
+        sparsity: Multiplies the charge for each number in a formula.
+        max_terms: The most terms for each output.
+    """
+    job = discover_job(
+        fit, term, data=data, candidates=candidates, sparsity=sparsity, max_terms=max_terms
+    )
+    return run(job, callback, progress, saves=False)
+
+
+def discover_job(
+    fit: Fit,
+    term: str,
+    *,
+    data: Dataset | None = None,
+    candidates: Iterable[Any] | None = None,
+    sparsity: float = 1.0,
+    max_terms: int = 4,
+) -> Job[Law]:
+    """`discover`, as a generator of progress records."""
+    if not isinstance(fit, Fit):
+        raise WorkbenchError(f"discover takes the result of fit, got {type(fit).__name__}.")
+    network = require_term(fit.model, term)
+    if not isinstance(network, Neural) or not network.trained:
+        raise WorkbenchError(f"{term!r} is not a trained network, so there is nothing to discover.")
+    data, window = data_of(fit, data, "discover"), int(fit.history["window"].iloc[-1])
+    limits = whole_number("max_terms", max_terms), positive_number("sparsity", sparsity)
+    # Each process of a distributed job searches its own data.
+    alone = (
+        partial(jax.default_device, current_device()) if Team.current().size > 1 else nullcontext
+    )
+    began = time.perf_counter()
+    reference, x64 = _reference(fit, term, data, window)
+    searching = _search(fit, term, reference, began, candidates, *limits)
+    search, last, stopped = yield from relayed(searching, partial(jax.enable_x64, x64))
+
+    best = search.ranked()[0]
+    if not np.isfinite(best.loss):
+        raise WorkbenchError("Every formula that was tried blows up. Give other candidates.")
+    model, final, unknowns = search.model(best), None, Unknowns(search.model(best))
+    if not stopped and len(unknowns.shared) + len(unknowns.per_series):
+        options = reference.weighing._asdict() | {
+            "window": window if window < data.lengths.max() else None
+        }
+        final, _, stopped = yield from relayed(fit_job(model, data, **options), alone, last)
+        model = final.model
+    if not (adequate := _is_adequate(search, best, reference.weights)):
+        warn(
+            f"No formula of up to {max_terms} terms fits as well as the network {term!r}: the "
+            f"closest has {best.loss / search.network.loss:.3g} times its loss. Give other "
+            "candidates, raise max_terms, or keep the network."
+        )
+    return Law(model, term, adequate, _table(search, term), final, "stopped" if stopped else "done")
+
+
+def _reference(fit: Fit, term: str, data: Dataset, window: int) -> tuple[Reference, bool]:
+    """In float64 if the equations allow it, since similar terms differ in the last digits."""
+    arguments = fit.model, term, data, weighing_of(fit, data) or Weighing(), window
+    if working_dtype() != np.float64:
+        # They may hold arrays that JAX has already cut to 32 bits. A real fault is raised below.
+        with suppress(TypeError, ValueError, WorkbenchError), jax.enable_x64(True):
+            return Reference(*arguments), True
+    return Reference(*arguments), working_dtype() == np.float64
+
+
+def _search(
+    fit: Fit,
+    term: str,
+    reference: Reference,
+    began: float,
+    candidates: Any,
+    most: int,
+    sparsity: float,
+) -> Job[Search]:
+    network = reference.network
+    names = scalar_names(network.inputs, network.input_shapes)
+    if candidates is None and len(names) > _MOST_INPUTS:
+        raise WorkbenchError(
+            f"{term!r} has {len(names)} inputs, and the default candidates serve up to "
+            f"{_MOST_INPUTS}. Pass candidates, or use a pointwise network."
+        )
+    points, values = reference.visited()
+    found = candidates_for(candidates, names, points)
+    if len(found) * values.shape[1] > _MOST_TERMS:
+        raise WorkbenchError(
+            f"{len(found)} candidates for each of {values.shape[1]} outputs are more than the "
+            f"{_MOST_TERMS} terms that the search can hold. Pass fewer candidates."
+        )
+    search = Search(
+        fit.model, term, reference, Library(network, found, points, values), most, sparsity
+    )
+    for step, _ in enumerate(search.run(), 1):
+        best, paused = search.ranked()[0], time.perf_counter()
+        activity = f"best so far {search.model(best).params[term]!r}"
+        try:
+            yield Progress(step, best.loss, paused - began, activity, model=search.model(best))
+        except Stop:
+            break
+        began += time.perf_counter() - paused
+    return search
+
+
+def _is_adequate(search: Search, best: Trial, weights: int) -> bool:
+    """Its excess loss is either what a network gains by chance, or a small part of all there is."""
+    network, values = search.network.loss, search.independent_values
+    excess, whole = best.loss - network - LEAST_LOSS, search.trials[frozenset()].loss - network
+    by_chance = min(weights / values + 4 * np.sqrt(weights) / values, 2) * network
+    return bool(excess <= max(by_chance, min(0.5 * network, 0.05 * whole)))
+
+
+def _table(search: Search, term: str) -> pd.DataFrame:
+    ranked = [trial for trial in search.ranked() if np.isfinite(trial.loss)]
+    best = search.score(ranked[0].chosen, ranked[0].loss)
+    best_of_size = {len(trial.chosen): trial.chosen for trial in reversed(ranked)}
+    shorter = {chosen for size, chosen in best_of_size.items() if size < len(ranked[0].chosen)}
+
+    def row(label: str, terms: float, trial: Trial, score: float) -> dict[str, Any]:
+        errors = {f"RMSE {name}": error for name, error in trial.rmse.items()}
+        return {"formula": label, "terms": terms, "loss": trial.loss, **errors, "score": score}
+
+    rows = [
+        row(
+            repr(search.model(x).params[term]),
+            len(x.chosen),
+            x,
+            search.score(x.chosen, x.loss) - best,
+        )
+        for rank, x in enumerate(ranked)
+        if rank < _ALTERNATIVES - len(shorter) or x.chosen in shorter or not rank
+    ]
+    return pd.DataFrame([*rows, row("the network", np.nan, search.network, np.nan)])

@@ -1,0 +1,1 @@
+"""The search for a formula that can stand in for a network."""

@@ -1,0 +1,57 @@
+"""Fit from several seeds, and combine what the fits predict."""
+
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench.runtime import events
+from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.progress import Job, Progress, relayed
+from workbench.ude.model import UDE, networks, with_params
+from workbench.ude.neural import as_seeded, with_fields
+from workbench.ude.uncertainty.covariance import Estimate
+
+
+def reseeded(model: UDE, count: int) -> list[UDE]:
+    """The first is `model` itself."""
+    new = {name: network for name, network in networks(model).items() if not network.trained}
+    if not new:
+        raise WorkbenchError(
+            "seeds gives each fit other first weights, and this model has no untrained Neural. "
+            "Leave seeds out, and use fit.stderr."
+        )
+    # Far apart, so that networks with neighbouring seeds give fits with none in common.
+    return [model] + [
+        with_params(
+            model,
+            {
+                name: as_seeded(with_fields(net, seed=net.seed + 1000 * i))
+                for name, net in new.items()
+            },
+        )
+        for i in range(1, count)
+    ]
+
+
+def one_after_another(
+    jobs: list[Callable[[], Job[Any]]], was_stopped: Callable[[Any], bool]
+) -> Generator[Progress, None, list[Any]]:
+    """Steps and seconds run on from job to job, and a warning that all give is given once."""
+    results, last, once = [], None, partial(events.without_repeats, set())
+    for number, make in enumerate(jobs, 1):
+        result, last, _ = yield from relayed(make(), once, last, f"seed {number} of {len(jobs)}, ")
+        results.append(result)
+        if was_stopped(result):
+            break
+    return results
+
+
+def median_and_spread(arrays: Iterable[Any]) -> Estimate:
+    """Over the members that are finite at each place."""
+    stacked = np.stack(list(arrays))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # Where all have failed, NaN is meant.
+        return Estimate(np.nanmedian(stacked, axis=0), np.nanstd(stacked, axis=0, ddof=1))
