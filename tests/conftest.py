@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import hypothesis
 import jax
 import pytest
@@ -23,3 +26,16 @@ def float64():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "file.safetensors"
+
+
+@pytest.fixture
+def public():
+    """The path of a public data file. None of them is in the repository."""
+
+    def path_of(name):
+        path = Path(os.environ.get("WORKBENCH_DATA", "data"), name)
+        if not path.exists():
+            pytest.skip(f"needs {name} in WORKBENCH_DATA: docs/benchmarks.md says where it is from")
+        return path
+
+    return path_of

@@ -8,6 +8,7 @@ from workbench.data.dataset import Dataset
 from workbench.data.table import read_table
 from workbench.files import load, save
 from workbench.imaging.deconvolve import deconvolve
+from workbench.runtime.doctor import doctor
 from workbench.runtime.errors import (
     CorruptFileError,
     DataError,
@@ -45,6 +46,7 @@ __all__ = [
     "WorkbenchWarning",
     "deconvolve",
     "discover",
+    "doctor",
     "fit",
     "imaging",
     "load",

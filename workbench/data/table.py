@@ -61,7 +61,7 @@ def read_table(
     2
     """
     roles = [
-        _role(*role)
+        checked_role(*role)
         for role in (("observed", observed), ("inputs", inputs), ("constants", constants))
     ]
     if not roles[0]:
@@ -148,7 +148,7 @@ def _joined(parts: list[_Sorted], labels: list[str], by_column: bool, notes: lis
     )
 
 
-def _role(role: str, columns: Any) -> dict[str, Column]:
+def checked_role(role: str, columns: Any) -> dict[str, Column]:
     columns = [columns] if isinstance(columns, str) else () if columns is None else columns
     if not isinstance(columns, Iterable) or not all(isinstance(name, str) for name in columns):
         raise DataError(

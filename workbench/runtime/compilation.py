@@ -17,6 +17,8 @@ from workbench.runtime.tracers import is_traced
 # For loops of small arrays, XLA's older CPU emitters compile in half the time and run as fast.
 _WISHES: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 _KEPT = 12
+# A GPU would keep ten bits in the user's own matrix products, and solvers would chase the noise.
+_full_precision = functools.partial(jax.default_matmul_precision, "highest")
 
 
 class Flat(NamedTuple):
@@ -50,7 +52,8 @@ def recent_jit(
     @functools.lru_cache(_KEPT)
     def variant(key: Any) -> Callable[..., Any]:
         def of_arrays(*arrays: Any) -> Any:
-            return function(*Flat(key, list(arrays)).tree())
+            with _full_precision():
+                return function(*Flat(key, list(arrays)).tree())
 
         of_arrays.__name__ = function.__name__
         donated = range(key[0].children()[0].num_leaves * consumes_first)
@@ -80,7 +83,8 @@ def split_jit(in_axes: tuple[Any, ...], out_axes: tuple[int, ...]) -> Callable[.
         @functools.lru_cache(_KEPT)
         def variant(key: Any, devices: tuple[Any, ...]) -> Callable[..., Any]:
             def of_arrays(model: list[Any], *arrays: Any) -> Any:
-                return function(Flat(key, model).tree(), *arrays)
+                with _full_precision():
+                    return function(Flat(key, model).tree(), *arrays)
 
             of_arrays.__name__ = function.__name__
             if len(devices) == 1:

@@ -49,13 +49,33 @@ def without_repeats(said: set[str]) -> Iterator[None]:
         _said.reset(token)
 
 
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """In place of showing them."""
+    collector = _Collector()
+    token = _watcher.set(collector)
+    try:
+        yield collector
+    finally:
+        _watcher.reset(token)
+
+
+class _Collector(list[str]):
+    def warned(self, message: str) -> None:
+        self.append(message)
+
+    def planned(self, estimate: int, budget: int) -> None: ...
+    def compile_started(self) -> None: ...
+    def compile_ended(self) -> None: ...
+
+
 def warn(message: str) -> None:
     """Tell the watcher, or else raise a Python warning that points at the user's line."""
     if (said := _said.get()) is not None:
         if message in said:
             return
         said.add(message)
-    if watcher := _watcher.get():
+    if (watcher := _watcher.get()) is not None:
         watcher.warned(message)
         return
     level = 1

@@ -17,6 +17,7 @@ from typing import TypeAlias, TypeVar
 import psutil
 
 from workbench.runtime import events
+from workbench.runtime.devices import current_devices
 from workbench.runtime.display import byte_size
 from workbench.runtime.errors import MemoryLimitError, WorkbenchError
 from workbench.runtime.limits import host_rooms, rooms
@@ -34,6 +35,14 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
 def resident_bytes() -> int:
     """The process's RSS. JAX reports nothing for a CPU, and its live arrays miss temporaries."""
     return int(psutil.Process().memory_info().rss)
+
+
+def device_bytes() -> tuple[int, int] | None:
+    """What the accelerators hold now, and the sum of their peaks. None on a CPU."""
+    stats = [device.memory_stats() or {} for device in current_devices()]
+    if not all("bytes_in_use" in each for each in stats):
+        return None
+    return sum(x["bytes_in_use"] for x in stats), sum(x.get("peak_bytes_in_use", 0) for x in stats)
 
 
 def release_unused() -> None:

@@ -19,6 +19,7 @@ from workbench.runtime.progress import Job, Progress, run
 from workbench.runtime.stepping import stepped
 from workbench.runtime.storage.disk import as_path
 from workbench.runtime.team import Team
+from workbench.ude.fitting.changes import Changes, apply
 from workbench.ude.fitting.checks import (
     check_data,
     check_parameters,
@@ -54,6 +55,7 @@ def fit(
     noise: Mapping[str, float] | None = None,
     log: bool | str | Iterable[str] = False,
     robust: bool = False,
+    changes: Changes | None = None,
     max_steps: int | None = None,
     seed: int = 0,
     seeds: int = 1,
@@ -74,6 +76,7 @@ def fit(
         noise: Each quantity's noise level, whose inverse weighs it. By default, its spread.
         log: Compare the logarithms of these quantities, or of all if true.
         robust: Use Cauchy's loss, so that outliers count for little.
+        changes: Maps a step to the `learning_rate` or `batch_size` that holds from there on.
         seeds: Fit this many times from different first weights. `predict` takes their median.
         memory_limit: The most memory to add, such as "2GB". By default, what is free.
         checkpoint: A file to save to, at intervals and on an interrupt. The same call resumes it.
@@ -100,9 +103,10 @@ def default_options() -> dict[str, Any]:
 
 def fit_job(model: UDE, data: Dataset, **given: Any) -> Job[Fit]:
     """`fit`, as a generator of progress records."""
-    require_model(model)
-    options, team = Options(**default_options() | given), Team.current()
+    team = Team.current()
     with team.together():
+        require_model(model)
+        options = Options(**default_options() | given)
         if options.seeds == 1:
             return (yield from _one_fit(model, data, options, team))
         jobs: list[Callable[[], Job[Fit]]] = [
@@ -151,13 +155,22 @@ def _one_fit(model: UDE, data: Dataset, options: Options, team: Team) -> Job[Fit
         file = checkpoint_for(options.checkpoint, problem, validation, settings, team)
     saved = file and file.resume(model)
     sampler = Sampler(problem, choice.batch_size, options.resample, options.seed)
-    problem.most_lanes = lanes_that_fit(budget, problem, choice, sampler, window, validate)
+    widest = partial(lanes_that_fit, budget, problem, choice, sampler, window, validate)
+    problem.most_lanes = widest()
     schedule = Schedule(problem, choice.method, sampler, window, limit)
     held_out = validation and HeldOut(validation, problem, schedule.shortest, window, options.seed)
     record = Record(schedule, choice, held_out, gathers)
     record.warn(warnings)
+
+    def change(step: int) -> None:
+        if options.changes is not None and (found := options.changes.get(step)):
+            apply(found, record, widest)
+
     if saved:
-        began -= saved["record"]["_history"]["seconds"].iloc[-1]
+        history = saved["record"]["_history"]
+        began -= history["seconds"].iloc[-1]
+        for step in sorted(step for step in options.changes or () if step <= len(history)):
+            change(step)
         restore(record, saved, team)
         if record.steps > limit:
             raise WorkbenchError(
@@ -165,7 +178,7 @@ def _one_fit(model: UDE, data: Dataset, options: Options, team: Team) -> Job[Fit
                 f"{limit:,}. Raise it, or name another checkpoint."
             )
     del saved
-    fitting = _Fitting(record, limit, options.max_steps is None, team)
+    fitting = _Fitting(record, limit, options.max_steps is None, team, change)
     result = yield from stepped(fitting, began, file, team)
     if team.size > 1:  # Later, one process might ask alone, and wait for ever.
         with suppress(WorkbenchError):
@@ -178,8 +191,10 @@ class _Fitting(NamedTuple):
     limit: int
     limit_is_ours: bool
     team: Team
+    change: Callable[[int], None]
 
     def step(self, began: float) -> Progress | None:
+        self.change(self.record.steps + 1)
         step = self.record.schedule.step() if self.record.steps < self.limit else None
         return None if step is None else self.record.add(step, began)
 

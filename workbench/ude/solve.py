@@ -15,7 +15,7 @@ from workbench.ude.neural import with_fields
 from workbench.ude.solution import Solution
 from workbench.ude.solving.batch import Samples, gather_members
 from workbench.ude.solving.ensemble import Results, solve_compiled, solve_eagerly
-from workbench.ude.solving.footprint import footprint_of
+from workbench.ude.solving.footprint import devices_for, footprint_of
 from workbench.ude.solving.options import checked_options
 from workbench.ude.tracing import check_time_precision, trace
 
@@ -49,7 +49,7 @@ def solve(
         adjoint: How Diffrax differentiates. Forward mode needs `diffrax.ForwardMode()`.
         rtol: By default 1e-6 in float32 and 1e-8 in float64.
         atol: A number or a dict by state. By default it follows each state's own size.
-        chunk_size: How many members are solved side by side. By default, what runs quickest.
+        chunk_size: How many members are solved side by side on a device.
         memory_limit: The most memory to add, such as "2GB". By default, what is free.
 
     >>> decay = UDE(lambda t, y, u, p: {"x": -y.x}, ["x"])
@@ -71,14 +71,17 @@ def solve(
         check_time_precision(found.equations, np.abs(times).max(), span, step)
 
     options = checked_options(model, members, solver, adjoint, rtol, atol, max_steps)
-    footprint = footprint_of(found, members, options)
+    devices = devices_for(members)
+    footprint = footprint_of(found, members, options, len(devices))
     compiled = found.traced or is_traced((members, options)) or being_compiled()
     wanted = None if chunk_size is None else whole_number("chunk_size", chunk_size)
     chunk = footprint.chunk(budget, wanted, compiled)
     if compiled:
-        results = solve_compiled(found.equations, options, members, chunk, footprint, budget.limit)
+        results = solve_compiled(
+            found.equations, options, members, chunk, devices, footprint, budget.limit
+        )
     else:
-        results = solve_eagerly(found.equations, options, members, chunk)
+        results = solve_eagerly(found, options, members, chunk, devices)
     return _solution(model, samples, results)
 
 

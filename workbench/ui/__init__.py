@@ -2,18 +2,24 @@
 
 from workbench.ui.deconvolution import deconvolve_panel
 from workbench.ui.descent import descent_panel
+from workbench.ui.discovery import discover_panel
 from workbench.ui.ensemble import ensemble_panel
 from workbench.ui.fitting import fit_panel
 from workbench.ui.images import compare
+from workbench.ui.notebook import prepare
 from workbench.ui.panel import Panel
 from workbench.ui.sphere import sphere_panel
+from workbench.ui.table_form import TableForm
 
 __all__ = [
     "Panel",
+    "TableForm",
     "compare",
     "deconvolve_panel",
     "descent_panel",
+    "discover_panel",
     "ensemble_panel",
     "fit_panel",
+    "prepare",
     "sphere_panel",
 ]

@@ -4,7 +4,7 @@ A matplotlib frame holds the GIL for a tenth of a second, which the job would pa
 few milliseconds, and follows the colours of the notebook's theme.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -18,6 +18,9 @@ _STROKES = {
     "training": 'stroke="#2f8be6"',
     "held-out": 'stroke="#f08c1e"',
     "memory": 'stroke="#2fa86b"',
+    "GPU": 'stroke="#d65db1"',
+    "GPU peak": 'stroke="#d65db1" stroke-dasharray="1 3"',
+    "earlier": 'stroke="currentColor" stroke-opacity="0.35"',
     "estimate": 'stroke="#2fa86b" stroke-dasharray="4 3"',
     "budget": 'stroke="#e5484d" stroke-dasharray="4 3"',
 }
@@ -27,8 +30,10 @@ _MOST_POINTS = 700
 Scale = Callable[[np.ndarray], np.ndarray]
 
 
-def chart(timeline: Timeline, now: float, with_loss: bool) -> str:
-    times = _round_ticks(max(now, 1), 8)
+def chart(timeline: Timeline, now: float, with_loss: bool, earlier: Mapping[int, Timeline]) -> str:
+    """`earlier` runs, by their numbers, are drawn behind."""
+    ends = [other.memory[-1][0] for other in earlier.values() if other.memory]
+    times = _round_ticks(max(now, 1, *ends), 8)
     x = _scale((0, times[-1]), (_LEFT, _RIGHT))
     panes = [_LOSS_ROWS, _MEMORY_ROWS] if with_loss else [_MEMORY_ALONE_ROWS]
     base = panes[-1][0]
@@ -43,9 +48,9 @@ def chart(timeline: Timeline, now: float, with_loss: bool) -> str:
         ]
     parts += [_text(at, base + 16, f"{t:g}") for at, t in zip(x(times), times, strict=True)]
     parts.append(_text((_LEFT + _RIGHT) / 2, base + 36, "time (s)"))
-    losses, loss_names = _loss_pane(timeline, x) if with_loss else ([], [])
-    memory, memory_names = _memory_pane(timeline, x, times[-1], panes[-1])
-    parts += [*losses, *memory, *_legend(loss_names + memory_names)]
+    losses, loss_names = _loss_pane(timeline, earlier, x) if with_loss else ([], [])
+    memory, memory_names = _memory_pane(timeline, earlier, x, times[-1], panes[-1])
+    parts += [*losses, *memory, *_legend(loss_names + memory_names + ["earlier"] * bool(earlier))]
     return (
         f'<svg viewBox="0 0 {_WIDTH} {base + 42}" role="img" aria-label="Progress of the run" '
         f'style="width:100%;max-width:{_WIDTH}px;display:block" font-size="12" fill="currentColor">'
@@ -53,28 +58,49 @@ def chart(timeline: Timeline, now: float, with_loss: bool) -> str:
     )
 
 
-def _loss_pane(timeline: Timeline, x: Scale) -> tuple[list[str], list[str]]:
+def _loss_pane(
+    timeline: Timeline, earlier: Mapping[int, Timeline], x: Scale
+) -> tuple[list[str], list[str]]:
     """Its drawing, and the names of its curves."""
     training, held_out = _log_curve(timeline.training), _log_curve(timeline.held_out)
-    exponents = np.concatenate([training[:, 1], held_out[:, 1]])
+    behind = {number: _log_curve(other.training) for number, other in earlier.items()}
+    exponents = np.concatenate([training, held_out, *behind.values()])[:, 1]
     low, high = (exponents.min() - 0.08, exponents.max() + 0.08) if len(exponents) else (-3, 0)
     y, ticks = _scale((low, high), _LOSS_ROWS), _loss_ticks(low, high)
     parts = _axis("loss", _LOSS_ROWS, y(np.log10(ticks)), [f"{v:.3g}" for v in ticks])
+    parts += _numbered(behind, x, y)
     parts += [_line("training", training, x, y), _line("held-out", held_out, x, y)]
     return parts, ["training", *["held-out"] * bool(len(held_out))]
 
 
 def _memory_pane(
-    timeline: Timeline, x: Scale, end: float, rows: tuple[int, int]
+    timeline: Timeline, earlier: Mapping[int, Timeline], x: Scale, end: float, rows: tuple[int, int]
 ) -> tuple[list[str], list[str]]:
-    memory = np.reshape(timeline.memory[:], (-1, 2)) / [1, 1e6]
-    peak = memory[:, 1].max(initial=1)
+    curves = {"memory": _megabytes(timeline.memory)}
+    if timeline.device:
+        curves |= {"GPU": _megabytes(timeline.device), "GPU peak": _megabytes(timeline.device_peak)}
+    behind = {number: _megabytes(other.memory) for number, other in earlier.items()}
+    peak = np.concatenate([*curves.values(), *behind.values()])[:, 1].max(initial=1)
     levels = _levels(timeline, peak)
     ticks = _round_ticks(max([peak, *levels.values()]), 3)
     y = _scale((0, ticks[-1]), rows)
-    curves = {"memory": memory} | {k: np.array([[0, at], [end, at]]) for k, at in levels.items()}
-    parts = _axis("memory (MB)", rows, y(ticks), [f"{v:,.0f}" for v in ticks])
+    curves |= {name: np.array([[0, at], [end, at]]) for name, at in levels.items()}
+    parts = _axis("memory (MB)", rows, y(ticks), [f"{v:,.0f}" for v in ticks]) + _numbered(
+        behind, x, y
+    )
     return parts + [_line(name, curve, x, y) for name, curve in curves.items()], list(curves)
+
+
+def _megabytes(curve: Curve) -> np.ndarray:
+    return np.reshape(curve[:], (-1, 2)) / [1, 1e6]
+
+
+def _numbered(curves: Mapping[int, np.ndarray], x: Scale, y: Scale) -> list[str]:
+    return [
+        _line("earlier", curve, x, y) + _text(x(curve[-1, 0]), y(curve[-1, 1]) - 4, str(number))
+        for number, curve in curves.items()
+        if len(curve)
+    ]
 
 
 def _levels(timeline: Timeline, peak: float) -> dict[str, float]:
@@ -143,7 +169,11 @@ def _legend(names: list[str]) -> list[str]:
     swatches["compiling"] = f'<rect y="8" width="18" height="12" {_SHADE}/>'
     return [
         f'<g transform="translate({left})">{swatch}{_text(23, 18, name, "start")}</g>'
-        for left, (name, swatch) in zip(range(_LEFT, _RIGHT, 100), swatches.items(), strict=False)
+        for left, (name, swatch) in zip(
+            range(_LEFT, _RIGHT, min(100, (_RIGHT - _LEFT) // len(swatches))),
+            swatches.items(),
+            strict=False,
+        )
     ]
 
 

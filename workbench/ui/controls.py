@@ -1,6 +1,6 @@
 """The controls that panels share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets as widgets
@@ -24,3 +24,26 @@ def menu(label: str, choices: Iterable[Any], value: Any) -> widgets.Dropdown:
         options.append((value if isinstance(value, str) else "your own", value))
     index = [choice for _, choice in options].index(value)
     return widgets.Dropdown(description=label, options=options, index=index)
+
+
+def button(label: str, icon: str, action: Callable[[], None], **style: str) -> widgets.Button:
+    widget = widgets.Button(description=label, icon=icon, layout={"width": "8em"}, **style)
+    widget.on_click(lambda _: action())
+    return widget
+
+
+def label_of(control: widgets.ValueWidget, value: Any) -> Any:
+    """A setting as its control shows it, with numbers left as numbers."""
+    pairs = (x for x in getattr(control, "options", ()) if isinstance(x, tuple))
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return (
+        value
+        if is_number
+        else next((label for label, x in pairs if x is value or x == value), value)
+    )
+
+
+def message(level: str, content: str) -> str:
+    """`level` is "warn" or "error"."""
+    style = "padding:2px 8px;margin:4px 0;line-height:1.4;white-space:pre-wrap"
+    return f'<div style="border-left:4px solid var(--jp-{level}-color1);{style}">{content}</div>'

@@ -9,6 +9,8 @@ from workbench.runtime.errors import WorkbenchError, suggest
 from workbench.ui.controls import ROUND_NUMBERS, menu, slider
 from workbench.ui.images import thumbnail
 from workbench.ui.panel import Panel
+from workbench.ui.runs import Run
+from workbench.ui.scripts import call, source_of, stopping
 
 _STRENGTHS = [number / 1e5 for number in ROUND_NUMBERS[:16]]
 
@@ -33,14 +35,31 @@ def deconvolve_panel(image: Any, psf: Any, **options: Any) -> Panel:
         controls["regulariser"].disabled = plain = controls["method"].value == RICHARDSON_LUCY
         controls["strength"].disabled = plain or controls["regulariser"].value is None
 
-    def job(method: str, regulariser: Any, max_steps: int | None, strength: float | None) -> Any:
-        chosen: dict[str, Any] = {"method": method, "max_steps": max_steps}
+    def chosen(
+        method: str, regulariser: Any, max_steps: int | None, strength: float | None
+    ) -> dict[str, Any]:
+        values: dict[str, Any] = {"method": method}
         if method != RICHARDSON_LUCY and regulariser is not None:
-            chosen |= {"regulariser": regulariser, "strength": strength}
-        exactly = {} if max_steps is None else {"tolerance": 0}
-        return deconvolve_job(image, psf, **exactly | options | chosen)
+            values |= {"regulariser": regulariser, "strength": strength}
+        return (
+            ({} if max_steps is None else {"max_steps": max_steps, "tolerance": 0})
+            | options
+            | values
+        )
+
+    def script(run: Run) -> str:
+        lines, stop = stopping(run.stopped_at)
+        deconvolve = call("wb.deconvolve", *names, **chosen(**run.settings) | stop)
+        return f"import workbench as wb\n\n{lines}result = {deconvolve}"
+
+    names = source_of(image, "image"), source_of(psf, "psf")
 
     for name in ("method", "regulariser"):
         controls[name].observe(enable, "value")
     enable()
-    return Panel(job, controls, watch=lambda progress: thumbnail(progress.model))
+    return Panel(
+        lambda **values: deconvolve_job(image, psf, **chosen(**values)),
+        controls,
+        watch=lambda progress: thumbnail(progress.model),
+        script=script,
+    )

@@ -1,11 +1,15 @@
 """The live panel, for any loss."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from workbench.runtime.errors import WorkbenchError, whole_number
 from workbench.runtime.minimise import minimise_job
+from workbench.ui.controls import ROUND_NUMBERS, slider
 from workbench.ui.panel import Panel
+from workbench.ui.runs import Run
+from workbench.ui.scripts import call, source_of
 
 
 def descent_panel(loss: Callable[[Any], Any], start: Any, *, max_steps: int = 500) -> Panel:
@@ -16,4 +20,13 @@ def descent_panel(loss: Callable[[Any], Any], start: Any, *, max_steps: int = 50
     if not callable(loss):
         raise WorkbenchError(f"loss must be a function of the position, got {loss!r}.")
     max_steps = whole_number("max_steps", max_steps)
-    return Panel(lambda: minimise_job(loss, start, max_steps))
+    names = source_of(loss, "loss"), source_of(start, "start")
+
+    def script(run: Run) -> str:
+        panel = call(
+            "wb.ui.descent_panel", *names, max_steps=run.stopped_at or run.settings["max_steps"]
+        )
+        return f"import workbench as wb\n\nminimum = {panel}.result()"
+
+    controls = {"max_steps": slider("Most steps", ROUND_NUMBERS[:13], max_steps)}
+    return Panel(partial(minimise_job, loss, start), controls, script=script)

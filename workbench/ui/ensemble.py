@@ -17,6 +17,8 @@ from workbench.ude.throughput import Throughput, Timing, throughput_job
 from workbench.ui.controls import ROUND_NUMBERS, slider
 from workbench.ui.figures import as_html, panel_figure, plain
 from workbench.ui.panel import Panel
+from workbench.ui.runs import Run
+from workbench.ui.scripts import Source, call, source_of
 
 _SOLVERS = ("Tsit5", "Bosh3", "Dopri5", "Dopri8", "Kvaerno5")
 _FIRST_MEMBERS, _SOLVED_SHOWN, _FAILED_SHOWN = 10_000, 150, 20
@@ -30,8 +32,10 @@ def ensemble_panel(
     `await` the panel for a result with `.solution` and `.timings`.
     """
     require_model(model)
+    names = source_of(model, "model"), source_of(y0, "y0"), source_of(t, "t")
     y0, limit = named("y0", y0), parse_limit(memory_limit)
-    counts = [len(x) for name, x in y0.items() if np.ndim(x) > len(model.states.get(name, ()))]
+    batched = [name for name, x in y0.items() if np.ndim(x) > len(model.states.get(name, ()))]
+    counts = [len(y0[name]) for name in batched]
     if not counts or np.ndim(t) != 1:
         raise WorkbenchError("The panel needs an array of starts in y0, and one row of times in t.")
     sizes = [size for size in ROUND_NUMBERS if size < counts[0]] + counts[:1]
@@ -47,7 +51,23 @@ def ensemble_panel(
         chosen = getattr(diffrax, solver)()
         return throughput_job(model, y0, t, solver=chosen, memory_limit=limit, **options)
 
-    return Panel(job, controls, show=_shown, trains=False)
+    def script(run: Run) -> str:
+        values, (model_name, starts, times) = dict(run.settings), names
+        members, solver = values.pop("members"), Source(f"diffrax.{values.pop('solver')}()")
+        parts = (
+            f"{name!r}: {starts}[{name!r}]{f'[:{members}]' * (name in batched)}" for name in y0
+        )
+        solve = call(
+            "wb.solve", model_name, f"{{{', '.join(parts)}}}", times, solver=solver, **values
+        )
+        return f"import diffrax\nimport workbench as wb\n\nsolution = {solve}"
+
+    return Panel(job, controls, show=_shown, trains=False, summary=_summary, script=script)
+
+
+def _summary(result: Throughput) -> dict[str, Any]:
+    failed = np.count_nonzero(~np.asarray(result.solution.ok))
+    return {"failed": failed, "solve seconds": result.timings[0].seconds}
 
 
 def _shown(result: Throughput) -> str:

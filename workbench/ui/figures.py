@@ -9,6 +9,10 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+BAND: dict[str, Any] = {"color": "C0", "alpha": 0.25, "linewidth": 0, "label": "90% band"}
+BAND_REACH = 1.645
+"""In standard errors."""
+
 
 class _ShownOnce(Figure):
     """A notebook shows a cell's value, and then each open figure, which would make it twice."""

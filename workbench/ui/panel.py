@@ -1,27 +1,31 @@
 """The live panel: controls, Run, Pause and Stop, and loss and memory as they happen."""
 
 import asyncio
+import os
 import threading
 import time
-import traceback
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import wait
+from functools import partial
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+import pandas as pd
 from IPython.display import display
 
 from workbench.runtime.devices import with_current_settings
-from workbench.runtime.display import byte_size
 from workbench.runtime.errors import WorkbenchError
-from workbench.runtime.memory import COMPILER_BYTES
 from workbench.runtime.progress import Job, Progress
 from workbench.ui import cells
 from workbench.ui.chart import chart
-from workbench.ui.worker import Timeline, Worker
+from workbench.ui.controls import button, label_of
+from workbench.ui.runs import Run, Runs
+from workbench.ui.status import memory_line, messages, state_of, status_line
+from workbench.ui.worker import Worker
 
 _POLL_SECONDS, _FRAME_SECONDS = 0.02, 0.25
+_OVERLAID = 4
 
 
 class Panel:
@@ -35,6 +39,10 @@ class Panel:
         show: Takes a run's result, and gives HTML to stand under the chart.
         watch: Takes the latest progress, and gives HTML to stand there during the run.
         trains: If false, the job has no loss to chart.
+        summary: Takes a run's result, and gives its columns for the table of runs.
+        script: Takes a run, and gives the Python that repeats it.
+        live: Takes a run's first settings, and names the controls that act on it at once. The job
+            then gets `changes`, and asks `changes.get(step)` before each step.
     """
 
     def __init__(
@@ -46,25 +54,30 @@ class Panel:
         show: Callable[[Any], str] | None = None,
         watch: Callable[[Progress], str] | None = None,
         trains: bool = True,
+        summary: Callable[[Any], dict[str, Any]] | None = None,
+        script: Callable[[Run], str] | None = None,
+        live: Callable[[dict[str, Any]], Collection[str]] | None = None,
     ) -> None:
         self.controls = dict(controls or {})
-        self._preview, self._trains = preview, trains
+        self._preview, self._trains, self._summary, self._live = preview, trains, summary, live
+        self._runs = Runs(self._described, script)
+        self._runs.overlay.observe(lambda _: self._redraw(), "value")
         self._watch = watch and with_current_settings(watch)
         self._watched: tuple[Progress | None, str] = None, ""
         # A button's handler runs in another thread, outside this one's JAX contexts.
         self._new_worker = with_current_settings(lambda values: Worker(lambda: job(**values), show))
         self._previewed = with_current_settings(self._preview_line)
         self._lock = threading.RLock()
-        self._run = _button("Run", "play", self.run, button_style="primary")
-        self._pause = _button("Pause", "pause", self._toggle_pause)
-        self._stop = _button("Stop", "stop", self.stop)
+        self._run = button("Run", "play", self.run, button_style="primary")
+        self._pause = button("Pause", "pause", self._toggle_pause)
+        self._stop = button("Stop", "stop", self.stop)
         self._status, self._chart, self._messages = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._next, self._outcome = widgets.HTML(), widgets.HTML()
+        self._next, self._outcome = widgets.HTML(), widgets.HTMLMath()
         self._status.add_class("workbench-status")
-        for control in self.controls.values():
+        for name, control in self.controls.items():
             control.style.description_width = "8em"
             control.layout.width = "28em"
-            control.observe(lambda _: self._controls_changed(), "value")
+            control.observe(partial(self._control_changed, name), "value")
         self.widget = widgets.VBox(
             [
                 widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"}),
@@ -74,6 +87,7 @@ class Panel:
                 self._chart,
                 self._messages,
                 self._outcome,
+                self._runs.widget,
             ],
             layout={"max_width": "780px"},
         )
@@ -88,6 +102,7 @@ class Panel:
         """Start again with the controls as they stand, unless a run is under way."""
         with self._lock:
             if self._worker.future.done():
+                self._redraw()  # The last run is kept before the next one begins.
                 self._start()
 
     def pause(self) -> None:
@@ -113,6 +128,21 @@ class Panel:
         finally:
             self._redraw()
 
+    def table(self) -> pd.DataFrame:
+        """The settings and results of every run that has ended."""
+        self._redraw()
+        return self._runs.table()
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write that table as CSV."""
+        self._redraw()
+        self._runs.export(path)
+
+    def code(self, run: int | None = None) -> str:
+        """The plain Python that repeats a run, by default the latest. The first is number 1."""
+        self._redraw()
+        return self._runs.code(run)
+
     def __await__(self) -> Generator[Any, None, Any]:
         try:
             # Polled, because ipykernel notices an interrupt only when its event loop wakes.
@@ -128,8 +158,12 @@ class Panel:
             display(self.widget)
 
     def _start(self) -> None:
-        self._settings = self._values()
-        self._worker = self._new_worker(self._settings)
+        run = Run(len(self._runs.all) + 1, self._values())
+        self._worker = self._new_worker(
+            run.settings | ({"changes": run.changes} if self._live else {})
+        )
+        run.timeline, self._watched = self._worker.timeline, (None, "")
+        self._runs.all.append(run)
         self._redraw()
         threading.Thread(
             target=self._follow, args=[self._worker], name="workbench panel", daemon=True
@@ -138,7 +172,9 @@ class Panel:
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
 
-    def _controls_changed(self) -> None:
+    def _control_changed(self, name: str, change: Any) -> None:
+        if self._is_live(name) and not self._worker.future.done():
+            self._runs.all[-1].changes.request(name, change["new"])
         self._next.value = self._previewed()
         self._redraw()
 
@@ -162,74 +198,63 @@ class Panel:
 
     def _redraw(self) -> None:
         with self._lock:
-            worker = self._worker
+            worker, run = self._worker, self._runs.all[-1]
             done, waiting = worker.future.done(), worker.pause_requested
+            if done and not run.outcome:
+                self._keep(run, worker)
             self._run.disabled = not done
             self._pause.disabled = self._stop.disabled = done or worker.stopping
             self._pause.description, self._pause.icon = (
                 ("Resume", "play") if waiting and not done else ("Pause", "pause")
             )
-            changed = " · <i>new settings wait for Run</i>" * (self._values() != self._settings)
-            status = _status(worker, self._trains) + changed
-            self._status.value = f"{status}<br>{_memory(worker.timeline)}"
-            self._chart.value = chart(worker.timeline, worker.seconds, self._trains)
-            self._messages.value = _messages(worker)
+            status = status_line(worker, self._trains) + self._pending(run, done)
+            self._status.value = f"{status}<br>{memory_line(worker.timeline)}"
+            earlier = self._runs.all[-_OVERLAID - 1 : -1] * self._runs.overlay.value
+            behind = {other.number: other.timeline for other in earlier}
+            self._chart.value = chart(worker.timeline, worker.seconds, self._trains, behind)
+            self._messages.value = messages(worker)
             if self._watch and (latest := worker.latest) and latest is not self._watched[0]:
                 self._watched = latest, self._watch(latest)
             self._outcome.value = worker.shown or self._watched[1]
 
-
-def _button(label: str, icon: str, action: Callable[[], None], **style: str) -> widgets.Button:
-    button = widgets.Button(description=label, icon=icon, layout={"width": "8em"}, **style)
-    button.on_click(lambda _: action())
-    return button
-
-
-def _state(worker: Worker) -> str:
-    if worker.future.done():
-        return (
-            "failed"
-            if worker.future.exception()
-            else getattr(worker.future.result(), "status", "done")
+    def _pending(self, run: Run, done: bool) -> str:
+        present = run.present_settings
+        names = [name for name, value in self._values().items() if value != present[name]]
+        soon = [name for name in names if not done and self._is_live(name)]
+        groups = {"at the next step": soon, "wait for Run": [x for x in names if x not in soon]}
+        return "".join(
+            f" · <i>new settings {when}: {escape(', '.join(self._label(x) for x in group))}</i>"
+            for when, group in groups.items()
+            if group
         )
-    if worker.stopping:
-        return "stopping"
-    if worker.pause_requested:
-        return "paused" if worker.paused else "pausing"
-    return "compiling" if worker.compiling else "running"
 
+    def _is_live(self, name: str) -> bool:
+        return self._live is not None and name in self._live(self._runs.all[-1].settings)
 
-def _status(worker: Worker, trains: bool) -> str:
-    parts = [f"<b>{escape(_state(worker).capitalize())}</b>", f"{worker.seconds:.1f} s"]
-    if (progress := worker.latest) and (trains or not worker.future.done()):
-        loss = [f"loss {progress.loss:.4g}"] * trains
-        parts += [f"step {progress.step:,}", *loss, escape(progress.activity)]
-    return " · ".join(parts)
+    def _label(self, name: str) -> str:
+        return self.controls[name].description or name
 
+    def _described(self, run: Run) -> dict[str, Any]:
+        def shown(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                self._label(name): label_of(self.controls[name], x) for name, x in values.items()
+            }
 
-def _memory(timeline: Timeline) -> str:
-    held = [size for _, size in timeline.memory[:]] or [timeline.baseline]
-    parts = [f"{byte_size(max(*held, timeline.baseline) - timeline.baseline)} added at the peak"]
-    if timeline.estimate is not None and timeline.budget is not None:
-        compiler = f", and up to {byte_size(COMPILER_BYTES)} to compile" * bool(timeline.compiling)
-        parts += [
-            f"estimate {byte_size(timeline.estimate)}{compiler}",
-            f"budget {byte_size(timeline.budget)}",
-        ]
-    return f"Memory: {' · '.join(parts)} · kernel {byte_size(held[-1])}"
+        changes = (
+            f"{name} {x} at step {step}"
+            for step, change in run.changes.items()
+            for name, x in shown(change).items()
+        )
+        return shown(run.settings) | ({"changes": "; ".join(changes)} if run.changes else {})
 
-
-def _messages(worker: Worker) -> str:
-    def box(level: str, content: str) -> str:
-        style = "padding:2px 8px;margin:4px 0;line-height:1.4;white-space:pre-wrap"
-        edge = f"border-left:4px solid var(--jp-{level}-color1)"
-        return f'<div style="{edge};{style}">{content}</div>'
-
-    boxes = [box("warn", escape(message)) for message in worker.warnings[:]]
-    if worker.future.done() and (error := worker.future.exception()):
-        text = f"<b>{type(error).__name__}</b>: {escape(str(error))}"
-        if not isinstance(error, WorkbenchError) or error.__cause__:
-            trace = escape("".join(traceback.format_exception(error)))
-            text += f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
-        boxes.append(box("error", text))
-    return "".join(boxes)
+    def _keep(self, run: Run, worker: Worker) -> None:
+        outcome: dict[str, Any] = {"status": state_of(worker), "seconds": worker.seconds}
+        if self._trains and worker.latest:
+            outcome |= {"steps": worker.latest.step, "loss": worker.latest.loss}
+        if self._summary and not worker.future.exception():
+            outcome |= self._summary(worker.future.result())
+        run.outcome = outcome | {"added MB": round(worker.timeline.added_at_peak / 1e6)}
+        run.stopped_at = (
+            worker.latest.step if worker.latest and outcome["status"] == "stopped" else None
+        )
+        self._runs.ended()

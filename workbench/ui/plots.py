@@ -1,6 +1,5 @@
 """Figures of solutions and fits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,31 +7,22 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.errors import WorkbenchError, suggest
-from workbench.ude.model import UDE, networks
-from workbench.ude.predict import predict
+from workbench.runtime.errors import WorkbenchError
 from workbench.ude.solution import Solution
-from workbench.ui.figures import new_figure, plain
+from workbench.ui.figures import BAND, BAND_REACH, new_figure, plain
 
-_SERIES_SHOWN, _SERIES_SAMPLED, _POINTS_SHOWN = 4, 200, 6000
+_SERIES_SHOWN, _SERIES_POOLED, _LAGS = 4, 200, 30
 
 
 def plot_solution(
     solution: Solution, data: Dataset | None, warmup: int | None, series: Any
 ) -> Figure:
-    count = len(solution.t)
-    chosen = np.arange(min(count, _SERIES_SHOWN)) if series is None else np.atleast_1d(series)
-    if (
-        not len(chosen)
-        or chosen.dtype.kind not in "iu"
-        or not np.all((-count <= chosen) & (chosen < count))
-    ):
-        raise WorkbenchError(f"series must be positions below {count:,}, got {series!r}.")
+    chosen = _chosen(solution, series)
     quantities = solution.y | solution.observed
     figure, axes = new_figure(
         len(quantities), len(chosen), (max(2.6, 6 / len(chosen)), 1.9), sharex="col", sharey="row"
     )
-    for column, index in zip(axes.T, chosen % count, strict=True):
+    for column, index in zip(axes.T, chosen, strict=True):
         t = np.asarray(solution.t[index])
         failed = "" if solution.ok[index] else " (failed)"
         column[0].set_title(
@@ -57,6 +47,9 @@ def plot_solution(
                 linewidth=1.2,
                 label="predicted",
             )
+            if solution._stderr is not None and np.ndim(values[index]) == 1:
+                reach = BAND_REACH * solution.stderr[name][index]
+                ax.fill_between(t, values[index] - reach, values[index] + reach, **BAND)
             if warmup:
                 ax.axvspan(
                     t[0], t[:warmup][-1], color="C1", alpha=0.2, linewidth=0, label="warm-up"
@@ -64,8 +57,12 @@ def plot_solution(
     for ax, name in zip(axes[:, 0], quantities, strict=True):
         ax.set_ylabel(plain(name))
     if data is not None:
-        entries = {line.get_label(): line for ax in axes[:, 0] for line in [*ax.lines, *ax.patches]}
-        figure.legend(entries.values(), entries, loc="outside upper right", ncols=3, frameon=False)
+        entries = {
+            line.get_label(): line
+            for ax in axes[:, 0]
+            for line in [*ax.lines, *ax.collections, *ax.patches]
+        }
+        figure.legend(entries.values(), entries, loc="outside upper right", ncols=4, frameon=False)
     return figure
 
 
@@ -80,79 +77,43 @@ def plot_history(history: pd.DataFrame) -> Figure:
     return figure
 
 
-def plot_term(model: UDE, term: str, data: Dataset, truth: Callable[..., Any] | None) -> Figure:
-    """Only where the data went, since elsewhere a network is a guess."""
-    if term not in networks(model):
-        raise WorkbenchError(
-            f"{term!r} is not a Neural of this model. {suggest(term, networks(model))}"
-        )
-    network = model.params[term]
-    if any(network.input_shapes):
-        raise WorkbenchError(
-            f"{term!r} reads a whole array state, which has no axis to plot it on."
-        )
-    inputs = _visited(model, data, network.inputs)
-    values = {"learned": network(*inputs)} | ({} if truth is None else {"true": truth(*inputs)})
-    shape = np.shape(values["learned"])
-    if np.shape(values.get("true", values["learned"])) != shape:
-        raise WorkbenchError(f"truth must return shape {shape}, got {np.shape(values['true'])}.")
-    values = {label: np.reshape(value, (shape[0], -1)) for label, value in values.items()}
-    names, outputs = [plain(name) for name in network.inputs], network.outputs or 1
-    titles = [plain(term) + (f"[{i}]" if network.outputs else "") for i in range(outputs)]
-
-    if len(inputs) == 2:
-        figure, axes = new_figure(
-            outputs, 1 if truth is None else 3, (3.6, 3), sharex=True, sharey=True
-        )
-        for output, row in enumerate(axes):
-            _maps(
-                row,
-                inputs,
-                {label: value[:, output] for label, value in values.items()},
-                titles[output],
-            )
-            row[0].set_ylabel(names[1])
-        for ax in axes[-1]:
-            ax.set_xlabel(names[0])
-        return figure
-    figure, axes = new_figure(
-        outputs, len(inputs), (max(3, 5 / len(inputs)), 3), sharex="col", sharey="row"
-    )
-    for (output, column), ax in np.ndenumerate(axes):
-        order = np.argsort(inputs[column])
-        for (label, value), line in zip(values.items(), ("-", "--"), strict=False):
-            style = line if len(inputs) == 1 else "."
-            ax.plot(inputs[column][order], value[order, output], style, markersize=2, label=label)
-        ax.set(xlabel=names[column], ylabel="" if column else titles[output])
-    axes[0, 0].legend(frameon=False)
+def plot_residuals(solution: Solution, data: Dataset, warmup: int | None, series: Any) -> Figure:
+    """A good model leaves noise: no pattern in time, a bell, and no memory of its past."""
+    figure, axes = new_figure(len(data.observed), 3, (3.2, 2.3), width_ratios=(2, 1, 1.3))
+    everything = range(len(data)) if series is None else _chosen(solution, series)
+    for (in_time, by_size, by_lag), (name, measured) in zip(
+        axes, data.observed.items(), strict=True
+    ):
+        residuals = {}
+        for index in everything[:_SERIES_POOLED]:
+            rows = slice(data.offsets[index], data.offsets[index + 1])
+            residual = measured[rows] - solution.observed[name][index]
+            residuals[index] = residual.reshape(len(residual), -1)[warmup:]
+        for index in _chosen(solution, series):
+            in_time.plot(solution.t[index][warmup:], residuals[index], ".", markersize=2)
+        pooled = np.concatenate(list(residuals.values()))
+        by_size.hist(pooled[np.isfinite(pooled)], bins=40, orientation="horizontal", color="0.55")
+        by_size.sharey(in_time)
+        by_size.tick_params(labelleft=False)
+        lags = np.arange(1, min(_LAGS, data.lengths.max() - 1) + 1)
+        products = [sum(np.nansum(x[lag:] * x[:-lag]) for x in residuals.values()) for lag in lags]
+        by_lag.bar(lags, np.array(products) / (np.nansum(pooled**2) or 1), width=0.6)
+        chance = 2 / np.sqrt(max(np.isfinite(pooled).sum(), 1))
+        by_lag.axhspan(-chance, chance, color="C1", alpha=0.3, linewidth=0, label="chance")
+        in_time.set(xlabel="t", ylabel=f"{plain(name)}, measured − predicted")
+        by_size.set_xlabel("samples")
+        by_lag.set(xlabel="lag (samples)", ylabel="correlation", ylim=(-1, 1))
+    axes[0, 2].legend(frameon=False, loc="lower right")
     return figure
 
 
-def _maps(axes: Any, inputs: list[np.ndarray], values: dict[str, np.ndarray], title: str) -> None:
-    def draw(ax: Any, label: str, value: np.ndarray, limit: float, colours: str) -> Any:
-        ax.set_title(label, fontsize=10)
-        return ax.scatter(
-            *inputs, c=value, s=6, linewidths=0, cmap=colours, vmin=-limit, vmax=limit
-        )
-
-    limit = max(np.abs(value).max() for value in values.values())
-    for ax, (label, value) in zip(axes, values.items(), strict=False):
-        points = draw(ax, f"{title}, {label}", value, limit, "coolwarm")
-    ax.figure.colorbar(points, ax=ax)
-    if "true" in values:
-        error = values["learned"] - values["true"]
-        points = draw(axes[2], "learned − true", error, np.abs(error).max(), "coolwarm")
-        ax.figure.colorbar(points, ax=axes[2])
-
-
-def _visited(model: UDE, data: Dataset, names: tuple[str, ...]) -> list[np.ndarray]:
-    """The named quantities at a random few of the points that the model passes through."""
-    rng = np.random.default_rng(0)
-    data = data[np.sort(rng.permutation(len(data))[:_SERIES_SAMPLED])]
-    known = {"t": data.t} | data.inputs
-    known |= {name: values.repeat(data.lengths) for name, values in data.constants.items()}
-    path = predict(model, data).y
-    known |= {name: np.concatenate(list(path[name])) for name in model.states}
-    columns = np.broadcast_arrays(*(known[name].reshape(len(data.t), -1) for name in names))
-    points = np.stack(columns, axis=-1).reshape(-1, len(names))
-    return list(rng.permutation(points[np.isfinite(points).all(axis=1)])[:_POINTS_SHOWN].T)
+def _chosen(solution: Solution, series: Any) -> np.ndarray:
+    count = len(solution.t)
+    chosen = np.arange(min(count, _SERIES_SHOWN)) if series is None else np.atleast_1d(series)
+    if (
+        not len(chosen)
+        or chosen.dtype.kind not in "iu"
+        or not np.all((-count <= chosen) & (chosen < count))
+    ):
+        raise WorkbenchError(f"series must be positions below {count:,}, got {series!r}.")
+    return chosen[:_SERIES_POOLED] % count

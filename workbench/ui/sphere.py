@@ -13,6 +13,8 @@ from workbench.sphere.study import INDEXINGS, Setting, Study, study_job
 from workbench.ui.controls import slider
 from workbench.ui.figures import as_html, panel_figure
 from workbench.ui.panel import Panel
+from workbench.ui.runs import Run
+from workbench.ui.scripts import Source, call
 
 _HARMONICS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 256, 512, 1024)
 _NODES = (None, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 256, 512, 1024, 2048, 4096)
@@ -25,7 +27,7 @@ def sphere_panel(*, memory_limit: MemoryLimit = None) -> Panel:
     `await` the panel for a result with `.value` and `.derivative`.
     """
     limit, runs = parse_limit(memory_limit), []
-    forms = {"dense": True, "contracted": False}
+    forms = [("dense", True), ("contracted", False)]
     controls = {
         "harmonics": slider("D", _HARMONICS, 64),
         "indexing": widgets.Dropdown(description="Indexing", options=list(INDEXINGS)),
@@ -56,6 +58,23 @@ def sphere_panel(*, memory_limit: MemoryLimit = None) -> Panel:
         preview=preview,
         show=show,
         trains=False,
+        summary=lambda study: {"value": study.value, "derivative": study.derivative},
+        script=_script,
+    )
+
+
+def _script(run: Run) -> str:
+    setting = Setting(**run.settings)
+    degrees, orders = np.broadcast_arrays(*INDEXINGS[setting.indexing](setting.harmonics))
+    fixed = {"nodes": setting.nodes, "tolerance": Source("jnp.inf")} if setting.nodes else {}
+    kernel = call("wb.sphere.Kernel", "l", "m", rule=setting.rule, **fixed)
+    field = "lambda theta, phi: jnp.exp(t * jnp.cos(theta))"
+    total = f"kernel.tensor({field}).sum()" if setting.dense else f"kernel.sum({field})"
+    return (
+        "import jax\nimport jax.numpy as jnp\nimport workbench as wb\n\n"
+        f"l = {degrees.tolist()}\nm = {orders.tolist() if orders.any() else 0}\nkernel = {kernel}\n"
+        f"total = lambda t: {total}.real\n"
+        f"value, derivative = jax.value_and_grad(total)({float(setting.t)})"
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.runtime.devices import with_current_settings
 from workbench.runtime.events import watched_by
-from workbench.runtime.memory import resident_bytes
+from workbench.runtime.memory import device_bytes, resident_bytes
 from workbench.runtime.progress import Job, Progress, drive
 
 # Tracing, lowering and compiling follow each other closely. Show them as one stretch.
@@ -26,12 +26,19 @@ class Timeline:
     training: Curve = field(default_factory=list)
     held_out: Curve = field(default_factory=list)
     memory: Curve = field(default_factory=list)
+    device: Curve = field(default_factory=list)
+    """Bytes in use on accelerators, if there are any."""
+    device_peak: Curve = field(default_factory=list)
     compiling: list[tuple[float, float | None]] = field(default_factory=list)
     """`(start, end)`, with no end while it lasts."""
     baseline: int = field(default_factory=resident_bytes)
     """The memory held before the job began. Its estimate and budget come on top."""
     estimate: int | None = None
     budget: int | None = None
+
+    @property
+    def added_at_peak(self) -> float:
+        return max([self.baseline, *(size for _, size in self.memory[:])]) - self.baseline
 
 
 class Worker:
@@ -45,7 +52,7 @@ class Worker:
         self.stopping = False
         self._allowed = threading.Event()
         self._allowed.set()
-        self._lock = threading.Lock()
+        self._lock, self._device_bytes = threading.Lock(), with_current_settings(device_bytes)
         self._compilations = 0
         self._began = time.perf_counter()
         self._halted_at: float | None = None
@@ -88,6 +95,9 @@ class Worker:
     def sample_memory(self) -> None:
         if self._halted_at is None:
             self.timeline.memory.append((self.seconds, resident_bytes()))
+            if held := self._device_bytes():
+                self.timeline.device.append((self.seconds, held[0]))
+                self.timeline.device_peak.append((self.seconds, held[1]))
 
     def warned(self, message: str) -> None:
         self.warnings.append(message)

@@ -166,7 +166,7 @@ def from_arrays(arrays: Arrays, wanted: Wanted) -> Table:
     return Table(columns, locate, ["times as seconds since 1970"] * is_date)
 
 
-def _position(column: Column, header: Sequence[Any], width: int, source: object) -> int:
+def position_of(column: Column, header: Sequence[Any], width: int, source: object) -> int:
     if not isinstance(column, str):
         if not -width <= column < width:
             raise DataError(f"{source} has {width} columns, counted from 0, so no column {column}.")
@@ -188,7 +188,7 @@ def _position(column: Column, header: Sequence[Any], width: int, source: object)
 def _positions(
     columns: list[Any], header: Sequence[Any], width: int, source: object
 ) -> dict[Column, int]:
-    places = {c: _position(c, header, width, source) for c in columns if c is not None}
+    places = {c: position_of(c, header, width, source) for c in columns if c is not None}
     names = [column for column in places if isinstance(column, str)]
     for name in names:  # "V" must not stand in for a missing "v" when both are asked for.
         if len(twins := [other for other in names if places[other] == places[name]]) > 1:

@@ -13,7 +13,7 @@ from workbench.ude.fitting.problem import Problem
 
 METHODS = ("auto", "gauss-newton", "adam", "lbfgs")
 LEARNING_RATE = 0.02
-_DESCENT_BATCH = 64
+DESCENT_BATCH = 64
 # A Gauss-Newton step costs unknowns² for each measured value, and states² × unknowns to integrate.
 _MOST_UNKNOWNS = 1500
 _MOST_SENSITIVITY_WORK = 2e6
@@ -41,7 +41,7 @@ def choose(
         raise WorkbenchError('learning_rate is for method="adam". Set that, or leave it out.')
     if is_optax:
         return Choice(
-            "optax", OptaxDescent(problem, method, 1.0), batch_size or _DESCENT_BATCH, 50_000, []
+            "optax", OptaxDescent(problem, method, 1.0), batch_size or DESCENT_BATCH, 50_000, []
         )
 
     notes = []
@@ -53,7 +53,7 @@ def choose(
             "learning_rate", LEARNING_RATE if learning_rate is None else learning_rate
         )
         return Choice(
-            method, OptaxDescent(problem, ADAM, rate), batch_size or _DESCENT_BATCH, 50_000, notes
+            method, OptaxDescent(problem, ADAM, rate), batch_size or DESCENT_BATCH, 50_000, notes
         )
     if method == "lbfgs":
         return Choice(method, LimitedMemoryBfgs(problem), batch_size, 10_000, notes)
@@ -66,5 +66,5 @@ def _by_size(problem: Problem) -> tuple[str, str]:
     reason = f"its size (parameters: {shared:,}, states: {states:,}, samples: {samples:,})"
     if shared <= _MOST_UNKNOWNS and states**2 * (shared + own) <= _MOST_SENSITIVITY_WORK:
         return "gauss-newton", reason
-    few = samples <= _MOST_LBFGS_SAMPLES or problem.all_series <= _DESCENT_BATCH
+    few = samples <= _MOST_LBFGS_SAMPLES or problem.all_series <= DESCENT_BATCH
     return "lbfgs" if few else "adam", reason

@@ -47,8 +47,7 @@ class Descent:
     def __init__(self, problem: Problem, method: Method, sampler: Sampler, shortest: int) -> None:
         self._problem, self._method, self._sampler = problem, method, sampler
         self._shortest = shortest
-        self.noisy = sampler.minibatches or not method.monotone
-        """Whether progress must be judged on a watched sample, and not step by step."""
+
         self.score = Score(0, np.inf)
         """Of the present model, on the latest fixed or watched sample."""
         self.series_loss = np.full(len(problem.data), np.nan)
@@ -57,6 +56,14 @@ class Descent:
         self._leg: Leg | None = None
         self.status = Status.OUT_OF_STEPS
         """How the last leg ended."""
+
+    @property
+    def noisy(self) -> bool:
+        """Whether progress must be judged on a watched sample, and not step by step."""
+        return self._sampler.minibatches or not self._method.monotone
+
+    def abandon(self) -> None:
+        self._leg = self._best = None
 
     def start(self, windows: Windows, tolerance: Tolerance, limit: int | None) -> None:
         watched = windows

@@ -59,6 +59,9 @@ class OptaxDescent:
     ) -> None:
         self._problem, self._optimiser, self._rate = problem, optimiser, rate
 
+    def set_rate(self, rate: float) -> None:
+        self._rate = rate
+
     def begin(self, trained: np.ndarray) -> None:
         self._trained = trained
         self._descent = Descent(self._optimiser, len(trained))

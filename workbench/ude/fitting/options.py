@@ -9,6 +9,7 @@ import optax
 from workbench.data.dataset import Dataset
 from workbench.runtime.errors import WorkbenchError, whole_number
 from workbench.runtime.memory import MemoryLimit
+from workbench.ude.fitting.changes import Changes, check_changes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Options:
     noise: Mapping[str, float] | None
     log: bool | str | Iterable[str]
     robust: bool
+    changes: Changes | None
     max_steps: int | None
     seed: int
     seeds: int
@@ -36,5 +38,7 @@ class Options:
         for name, least in (("window", 2), ("max_steps", 1), ("batch_size", 1)):
             if (value := getattr(self, name)) is not None:
                 whole_number(name, value, least)
+        if self.changes is not None:
+            check_changes(self.changes, self.method)
         if self.batch_size is None and not self.resample:
             raise WorkbenchError("resample=False keeps a sample of a fixed size. Give batch_size.")

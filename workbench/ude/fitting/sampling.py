@@ -18,21 +18,24 @@ class Sampler:
 
     def __init__(self, problem: Problem, batch_size: int | None, resample: bool, seed: int) -> None:
         self._problem, self._rng = problem, np.random.default_rng(seed)
-        values = problem.team.gather(problem.measured_values())
+        self._values, self._resample = problem.team.gather(problem.measured_values()), resample
         # A sample of series with nothing measured would look like a perfect fit.
-        self._order = self._rng.permutation(np.flatnonzero(values))
+        self._all = self._rng.permutation(np.flatnonzero(self._values))
+        self.resize(batch_size)
+
+    def resize(self, batch_size: int | None) -> None:
+        self.asked, self._order, self._waiting = batch_size, self._all, np.empty(0, int)
         self.batch_size = min(batch_size or len(self._order), len(self._order))
-        self.minibatches = resample and self.batch_size < len(self._order)
+        self.minibatches = self._resample and self.batch_size < len(self._order)
         if self.minibatches:
             self.sizes = [WATCHED_SERIES]
         elif batch_size:
             self._order = self._order[:batch_size]
             self.sizes = [self.batch_size]
         else:
-            needed = _VALUES_PER_UNKNOWN * len(problem.unknowns.shared)
-            enough = int(np.searchsorted(np.cumsum(values[self._order]), needed)) + 1
+            needed = _VALUES_PER_UNKNOWN * len(self._problem.unknowns.shared)
+            enough = int(np.searchsorted(np.cumsum(self._values[self._order]), needed)) + 1
             self.sizes = list(_growing(max(FEW_SERIES, enough), len(self._order)))
-        self._waiting = np.empty(0, int)
 
     def first(self, size: int, length: int) -> Windows:
         return self._windows(self._order[:size], length)

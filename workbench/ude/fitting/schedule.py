@@ -54,7 +54,7 @@ class Schedule:
         self.problem, self._method, self.sampler = problem, method, sampler
         model = problem.unknowns.snapshot()
         self._new_networks = {name: net for name, net in networks(model).items() if not net.trained}
-        self._size = sampler.sizes[0]
+
         self._rows = sampler.first(self._size, problem.longest).rows
         self._pace = scales.pace_of(problem)
         self.shortest = scales.shortest_window(problem, self._pace, self._rows)
@@ -82,6 +82,11 @@ class Schedule:
     def window(self) -> int:
         return self.stage.length
 
+    @property
+    def _size(self) -> int:
+        """The series that the early stages use."""
+        return self.sampler.sizes[0]
+
     def step(self) -> Step | None:
         """The fit's next step, or None once it is over."""
         while (step := self.descent.step()) is None and self._agenda:
@@ -99,8 +104,12 @@ class Schedule:
     def follow(self, outline: list[tuple[Any, ...]]) -> None:
         self._agenda = outline
 
-    def final_sample(self) -> Windows:
-        return self.sampler.first(self.sampler.sizes[-1], self.window)
+    def resample(self) -> None:
+        """Begin the present stage again, since the sampler now gives other samples."""
+        if self._opened:
+            self.descent.abandon()
+            first, *rest = self.outline()
+            self._agenda, self._undo = [first, *([("finish",)] if first[2] else rest)], None
 
     def undo_attempt(self) -> None:
         """Go back to where an attempt on longer windows began, if one is under way."""
@@ -232,7 +241,7 @@ class Schedule:
             scales.measure(problem, self._rows, self._pace)
 
     def _finish(self) -> None:
-        if self.window < self._longest and not self.forgets:
+        if self.window < self._longest and not (self.forgets or self.notes):
             self.notes.append(
                 "The solution is so sensitive to its initial state that windows stayed at "
                 f"{self.window} samples. Expect long predictions to drift, as chaotic ones do."

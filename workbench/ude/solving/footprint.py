@@ -1,11 +1,16 @@
 """What a batch of solves needs of memory, and the chunk that the budget allows."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from workbench.runtime.devices import current_device, thread_count, working_dtype
+from workbench.runtime.devices import (
+    current_devices,
+    on_accelerator,
+    thread_count,
+    working_dtype,
+)
 from workbench.runtime.display import counted
 from workbench.runtime.memory import Budget
 from workbench.runtime.reservation import Load
@@ -18,6 +23,7 @@ from workbench.ude.tracing import Trace
 _CACHED_NUMBERS, _LEAST_ON_CPU = 2**18, 64
 # Compiled code takes one chunk at a time, and XLA shares out only a large one among the cores.
 _COMPILED_FACTOR = 16
+_LEAST_PER_DEVICE = 8
 _FIX = "Ask for fewer times in t, or solve the members in parts."
 
 
@@ -29,15 +35,20 @@ class Footprint(NamedTuple):
     """The arguments' copies."""
     results: int
     working: int
-    """For each member of a chunk."""
+    """For each member of a chunk, on all devices together."""
     taped: int
     """What a derivative adds to `working`."""
     quickest: int
     """The chunk to take if memory allows."""
+    devices: int
+
+    @property
+    def _per_device(self) -> int:
+        return math.ceil(self.members / self.devices)
 
     def bytes(self, chunk: int, load: Load, compiled: bool) -> float:
         if not compiled:
-            threads = min(thread_count(), math.ceil(self.members / chunk))
+            threads = min(thread_count(), math.ceil(self._per_device / chunk))
             return self.given + self.results + threads * chunk * self.working
         # The chunks' results are stacked, and then cut up by name.
         whole = (2 * self.results + self.given) * (1 + load.derivatives)
@@ -46,7 +57,7 @@ class Footprint(NamedTuple):
     def chunk(self, budget: Budget, wanted: int | None, compiled: bool) -> int:
         """Compiled code may be differentiated later, so its chunk leaves room for that."""
         if wanted is not None:
-            chunk = min(wanted, self.members)
+            chunk = min(wanted, self._per_device)
             self.require(budget, chunk, Load(), compiled)
             return chunk
         spare = self.taped * compiled
@@ -56,13 +67,15 @@ class Footprint(NamedTuple):
             lambda chunk: self.bytes(chunk, Load(), compiled) + chunk * spare,
             min(
                 self.quickest * (_COMPILED_FACTOR if compiled else 1),
-                1 << (self.members - 1).bit_length(),
+                1 << (self._per_device - 1).bit_length(),
             ),
             self._what,
             _FIX,
         )
         # Compiled for this count anyway, the chunks may as well be even.
-        return math.ceil(self.members / math.ceil(self.members / chunk)) if compiled else chunk
+        return (
+            math.ceil(self._per_device / math.ceil(self._per_device / chunk)) if compiled else chunk
+        )
 
     def require(self, budget: Budget, chunk: int, load: Load, compiled: bool) -> None:
         smaller = self.bytes(1, load, compiled) <= budget.size
@@ -77,7 +90,16 @@ class Footprint(NamedTuple):
         return f"Solving {counted(self.members, 'member')}"
 
 
-def footprint_of(found: Trace, members: Member, options: Options) -> Footprint:
+def devices_for(members: Member) -> tuple[Any, ...]:
+    """One for a small batch, and inside the user's own `shard_map` or mesh."""
+    devices, count = current_devices(), max(map(len, jax.tree.leaves(members)))
+    shares_out = (
+        count >= _LEAST_PER_DEVICE * len(devices) and jax.sharding.get_abstract_mesh().empty
+    )
+    return devices if shares_out else devices[:1]
+
+
+def footprint_of(found: Trace, members: Member, options: Options, devices: int) -> Footprint:
     model, leaves = found.equations.model, jax.tree.leaves(members)
     count, samples, states = max(map(len, leaves)), members.elapsed.shape[1], size_of(model.states)
     observed = 0 if model.observe is None else size_of(found.observed)
@@ -99,7 +121,8 @@ def footprint_of(found: Trace, members: Member, options: Options) -> Footprint:
         count,
         8 * sum(leaf.size for leaf in leaves),
         size * count * (samples * (states + observed) + 2),
-        size * (step + path + 8 * own_knots),
-        size * taped,
-        cached if current_device().platform == "cpu" else count,
+        devices * size * (step + path + 8 * own_knots),
+        devices * size * taped,
+        count if on_accelerator() else cached,
+        devices,
     )

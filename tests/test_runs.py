@@ -1,0 +1,172 @@
+"""What a panel keeps of its runs, changes during a run, and the form for a table."""
+
+import csv
+import threading
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from systems import decay_data, decay_model, drag_data, drag_model, fit
+from test_panel import press, shown, until
+
+import workbench as wb
+from workbench.runtime.progress import Progress
+from workbench.ui import worker
+
+
+def repeated(panel, run=None, **names):
+    exec(panel.code(run), names)
+    return names
+
+
+def hold_at(panel, step):
+    until(lambda: panel._worker.latest and panel._worker.latest.step >= step)
+    panel.pause()
+    until(lambda: "Paused" in shown(panel))
+    return panel._worker.latest.step
+
+
+def test_the_rate_and_the_batch_change_live_and_the_code_repeats_the_run():
+    model, data = drag_model(), drag_data()
+    panel = wb.ui.fit_panel(model, data, method="adam", batch_size=8, window=41)
+    panel.stop()
+    panel.result(60)
+    panel.controls["width"].value, panel.controls["series"].value = 4, 20
+    press(panel, "Run")
+    step = hold_at(panel, 3)
+    for name, value in {"learning_rate": 0.001, "batch_size": 4, "method": "lbfgs"}.items():
+        panel.controls[name].value = value
+    assert "at the next step: Minibatch, Learning rate" in shown(panel)
+    assert "wait for Run: Method" in shown(panel)
+    panel.resume()
+    hold_at(panel, step + 3)
+    panel.stop()
+    result = panel.result(60)
+    assert result.history["series"].tolist()[step - 1 : step + 1] == [8, 4]
+    assert f"Learning rate 0.001 at step {step + 1}" in panel.table()["changes"].iloc[1]
+    assert eqx.tree_equal(repeated(panel, model=model, data=data)["fit"].model, result.model)
+    assert 'class="earlier"' in shown(panel)
+
+
+def test_a_new_learning_rate_sets_the_length_of_the_next_step():
+    values, options = [], {"method": "adam", "window": 20, "max_steps": 3, "learning_rate": 0.01}
+    options["callback"] = lambda progress: values.append(progress.model.params["k"].value)
+    fit(decay_model(wb.Param(1)), decay_data(), changes={3: {"learning_rate": 1e-4}}, **options)
+    np.testing.assert_allclose(np.diff(values), [0.01, 1e-4], rtol=0.01)
+
+
+@pytest.mark.parametrize("step", [1, 2, 5, 8])
+@pytest.mark.parametrize(("first", "then"), [(None, 16), (16, None)])
+def test_gauss_newton_turns_to_minibatches_and_back(first, then, step):
+    data, changes = decay_data(series=200, noise=0.01), {step: {"batch_size": then}}
+    result = fit(decay_model(wb.Param(1)), data, batch_size=first, changes=changes)
+    assert result.history["series"].iloc[-1] == (then or 200)
+    assert result.params["k"] == pytest.approx(2, rel=2e-3)
+
+
+def test_the_other_panels_code_repeats_their_runs(float64):
+    image, psf, _ = wb.imaging.phantom((24, 24))
+    panel = wb.ui.deconvolve_panel(image, psf, max_steps=5, regulariser="tikhonov")
+    expected = panel.result(90).image
+    np.testing.assert_array_equal(repeated(panel, image=image, psf=psf)["result"].image, expected)
+    panel = wb.ui.sphere_panel()
+    panel.stop()
+    expected = panel.result(90).derivative
+    assert repeated(panel)["derivative"] == pytest.approx(expected, rel=1e-12)
+    names = {"model": decay_model(), "y0": {"x": np.arange(3.0)}, "t": np.arange(2.0)}
+    panel = wb.ui.ensemble_panel(*names.values())
+    panel.stop()
+    expected = panel.result(90).solution.y["x"]
+    np.testing.assert_array_equal(repeated(panel, **names)["solution"].y["x"], expected)
+
+
+def counting(start=0):
+    yield Progress(1, 1.0, 0.0, "")
+    return start
+
+
+def test_names_stay_text_in_the_table_and_its_export(tmp_path):
+    panel = wb.ui.Panel(counting, summary=lambda _: {"=1+1": "<b>$x$", "@a": "=SUM(A1)", "k": -2.0})
+    panel.result(60)
+    panel.export(path := tmp_path / "runs.csv")
+    with path.open(encoding="utf-8-sig") as file:
+        (row,) = csv.DictReader(file)
+    assert (row["'=1+1"], row["'@a"], row["k"]) == ("<b>$x$", "'=SUM(A1)", "-2.0")
+    assert "&lt;b&gt;$x$" in panel._runs._table.value
+    data = wb.read_table(pd.DataFrame({"<b>$": [1, 2]}), dt=1, observed=["<b>$"])
+    assert "&lt;b&gt;$" in data._repr_html_()
+
+
+def test_two_panels_do_not_mix():
+    both = threading.Barrier(2)
+
+    def job(number):
+        def run():
+            both.wait(60)
+            wb.runtime.events.warn(f"from {number}")
+            return (yield from counting(number))
+
+        return run
+
+    panels = [wb.ui.Panel(job(number)) for number in range(2)]
+    assert [panel.result(60) for panel in panels] == [0, 1]
+    assert [["from 0" in shown(x), "from 1" in shown(x)] for x in panels] == [[1, 0], [0, 1]]
+
+
+def test_a_gpus_use_and_peak_are_drawn(monkeypatch):
+    monkeypatch.setattr(worker, "device_bytes", lambda: (2e9, 3e9))
+    panel = wb.ui.Panel(counting)
+    panel.result(60)
+    assert "GPU 2.0 GB in use, 3.0 GB at its peak" in shown(panel)
+    assert 'class="GPU peak"' in shown(panel)
+
+
+def panels():
+    image, psf, _ = wb.imaging.phantom((24, 24))
+    return {
+        "fit": lambda: wb.ui.fit_panel(drag_model(), drag_data(), method="adam", max_steps=3),
+        "sphere": lambda: wb.ui.sphere_panel(memory_limit="500MB"),
+        "ensemble": lambda: wb.ui.ensemble_panel(decay_model(), {"x": np.ones(40)}, [0, 1]),
+        "deconvolve": lambda: wb.ui.deconvolve_panel(image, psf, regulariser="tikhonov"),
+        "descent": lambda: wb.ui.descent_panel(lambda x: jax.numpy.cosh(x), 1.0),
+        "discover": lambda: wb.ui.discover_panel(fit(drag_model(), drag_data()), "drag"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["fit", "sphere", "ensemble", "deconvolve", "descent", "discover"])
+def test_each_end_of_each_slider_gives_a_result_or_a_refusal(kind):
+    panel, runs = panels()[kind](), 1
+    panel.result(300)
+    for control in (x for x in panel.controls.values() if hasattr(x, "continuous_update")):
+        first = control.index
+        for end in {0, len(control.options) - 1} - {first}:
+            control.index = end
+            press(panel, "Run")
+            if kind == "sphere":  # Its first step does the work; the rest draws the errors.
+                panel.stop()
+            runs += 1
+            try:
+                panel.result(300)
+            except wb.WorkbenchError:
+                assert "Failed" in shown(panel)
+        control.index = first
+    assert len(panel.table()) == runs > 1
+
+
+def test_the_form_assigns_columns_and_keeps_them_for_the_next_file(tmp_path):
+    (first := tmp_path / "a.csv").write_text("Scope 3\nX,<b>,CH2,\ns,V,V,\n0,1,5,\n2,3,6,\n")
+    (second := tmp_path / "b.csv").write_text("<b>;X\n7;0\n8;1\n")
+    form = wb.ui.TableForm(first)
+    with pytest.raises(wb.DataError, match="at least one column"):
+        _ = form.data
+    form.roles["X"].value, form.roles["<b>"].value = "time", "observed"
+    assert form.data.to_frame().to_numpy().tolist() == [[0, 0, 1], [0, 2, 3]]
+    assert "&lt;b&gt;" in form._rows.children[1].children[0].value
+    form.file.value = str(second)
+    assert form.data.observed["<b>"].tolist() == [7, 8]
+    form.file.value = str(tmp_path / "absent.csv")
+    with pytest.raises(wb.DataError, match="cannot be read"):
+        _ = form.data
