@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from workbench.runtime.tracers import is_traced
@@ -117,6 +118,22 @@ def _mesh(devices: tuple[Any, ...]) -> Mesh:
 
 def _spec(axis: int | None) -> PartitionSpec:
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices")
+
+
+def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Trace `function` on its own first, and keep only the operations that reach its result.
+
+    A transformation then meets bare operations, which is several times quicker than meeting
+    `jax.numpy`'s functions under all the other transformations at once.
+    """
+
+    def call(*args: Any) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        used, _ = dce_jaxpr(program.jaxpr, [True] * len(program.jaxpr.outvars), instantiate=True)
+        results = jax.core.eval_jaxpr(used, program.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
 
 
 def program_digest(program: ClosedJaxpr, *, portable: bool = False) -> str:

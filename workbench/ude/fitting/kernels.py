@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.compilation import split_jit
+from workbench.runtime.compilation import flattened, split_jit
 from workbench.ude.equations import join, slices
 from workbench.ude.fitting.steppers import RK4_REACH, RK4_WEIGHTS, product
 from workbench.ude.fitting.system import Lanes, System, observe, slope, start
@@ -195,19 +195,29 @@ def _carried(
     def one_step(stages: jax.Array, lane: Lanes, row: Block) -> tuple[jax.Array, jax.Array]:
         """Reverse mode costs a pass per state here, where forward mode costs one per weight."""
 
-        def slopes(stages: jax.Array, per_series: jax.Array, shared: Any) -> jax.Array:
-            equations = system.bound(per_series, shared)
-            return jax.vmap(lambda y, node: slope(equations, y, lane, row, node))(
-                stages, stepper.nodes
+        def one_slope(
+            y: jax.Array, node: jax.Array, per_series: jax.Array, shared: Any
+        ) -> jax.Array:
+            return slope(system.bound(per_series, shared), y, lane, row, node)
+
+        def slopes(stages: jax.Array, *parameters: Any) -> jax.Array:
+            return jax.vmap(flattened(one_slope), (0, 0, None, None))(
+                stages, stepper.nodes, *parameters
             )
 
         _, pull = jax.vjp(slopes, stages, lane.per_series, system.shared_leaves())
-        pull, size = jax.vmap(jax.jit(pull), in_axes=1), stages.shape[1]
-        jacobians = pull(jnp.broadcast_to(jnp.eye(size), (len(stages), size, size)))[0]
+        pull, size = jax.vmap(pull, in_axes=1), stages.shape[1]
+        jacobians = pull(
+            np.broadcast_to(np.eye(size, dtype=stages.dtype), (len(stages), size, size))
+        )[0]
         by_state, by_slope = stepper.derivatives(jacobians.swapaxes(0, 1), row.step)
         return by_state, _as_columns(by_state, *pull(by_slope)[1:])
 
-    steps = jax.vmap(jax.vmap(one_step), (0, None, 0))(course.stages, lanes, rows)
+    count, width = rows.step.shape
+    lanes = jax.tree.map(lambda x: jax.lax.broadcast(x, [count]), lanes)
+    points = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (course.stages, lanes, rows))
+    steps = jax.vmap(flattened(one_step))(*points)
+    steps = jax.tree.map(lambda x: x.reshape(count, width, *x.shape[1:]), steps)
     return jax.lax.scan(lambda s, step: (product(step[0], s) + step[1], s), sensitivity, steps)
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from workbench.data.dataset import Dataset
+from workbench.runtime.compilation import Flat
 from workbench.runtime.devices import working_dtype, working_epsilon
 from workbench.runtime.errors import DataError, suggest
 from workbench.runtime.team import ALONE, Team
@@ -79,6 +80,7 @@ class Problem:
         """Parameters in which the equations have no derivative at the start."""
         self.compiled: set[object] = set()
         """The kernels that have run at least once."""
+        self._keys: dict[tuple[bool, bool], Any] = {}
         self.compiling: Future[None] | None = None
         """A kernel that another thread is compiling."""
         self.remembered: tuple[Any, Any] | None = None
@@ -140,15 +142,27 @@ class Problem:
     def system(self, shared: np.ndarray, *, differentiate_shared: bool = True) -> System:
         """The equations at the values `shared`."""
         unknowns = self.unknowns
-        leaves = unknowns.shared.scatter(shared, unknowns.leaves)
-        leaves = [np.asarray(x, working_dtype()) if is_real_array(x) else x for x in leaves]
         return System(
-            jax.tree.unflatten(jax.tree.structure(self.trace.equations), leaves),
+            jax.tree.unflatten(jax.tree.structure(self.trace.equations), self._leaves(shared)),
             tuple(slot.leaf for slot in unknowns.shared.slots if differentiate_shared),
             tuple(slot.leaf for slot in unknowns.per_series.slots),
             tuple(self.measured),
             self.implicit,
         )
+
+    def flat_system(self, shared: np.ndarray, *, differentiate_shared: bool = True) -> Flat:
+        """The same, as kernels take it. Making a module anew costs as much as a short sweep."""
+        if (variant := (differentiate_shared, self.implicit)) not in self._keys:
+            system = self.system(shared, differentiate_shared=differentiate_shared)
+            self._keys[variant] = Flat.of(system).key
+        key = self._keys[variant]
+        return Flat(
+            key, [None if kept else x for x, kept in zip(self._leaves(shared), key[1], strict=True)]
+        )
+
+    def _leaves(self, shared: np.ndarray) -> list[Any]:
+        leaves, dtype = self.unknowns.shared.scatter(shared, self.unknowns.leaves), working_dtype()
+        return [np.asarray(x, dtype) if is_real_array(x) else x for x in leaves]
 
     def _check_time(self) -> None:
         t, offsets = self.data.t, self.data.offsets

@@ -81,7 +81,9 @@ class Record:
             self._notes.append(f"On windows of {schedule.window:,}, the loss is {score.loss:.4g}.")
             series = schedule.sampler.first(WATCHED_SERIES, schedule.window)
             estimate_new(problem, series, schedule.shortest)
-            score = unbroken_score(problem, series, settled=schedule.forgets)
+            score = unbroken_score(
+                problem, series, settled=schedule.forgets or status == Status.STOPPED
+            )
         if failed := max(score.failed, failed):
             self.warn([f"{failed:,} {_FAILED}"])
         held_out = self.held_out.unbroken(held_out) if self.held_out and held_out else held_out

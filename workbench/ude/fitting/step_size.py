@@ -6,6 +6,7 @@ import numpy as np
 
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sweep import Derivatives, sweep
+from workbench.ude.fitting.unknowns import Kind
 from workbench.ude.fitting.windows import Windows
 
 FINEST_LEVEL = 10
@@ -14,7 +15,8 @@ _PATIENT_LEVEL = 5
 # An implicit step costs about as much as this many halvings of an explicit one.
 STIFF_LEVEL = 5
 _SMALL_ERROR = 1e-3
-_SHARE_OF_RESIDUAL = 3e-3
+# Physics alone would turn the steps' error into biased parameters. A network takes most of it up.
+_SHARE_OF_RESIDUAL, _SHARE_WITH_NETWORK, _PATIENT_SHARE = 3e-3, 1e-2, 9e-2
 _ROUNDING_ERRORS = 10
 _LOOK_AHEAD = (3, 6, 9)
 
@@ -65,7 +67,11 @@ def _halving(problem: Problem, windows: Windows, derivatives: Derivatives) -> _C
     # A window far from its data is judged by its own size.
     size = np.maximum(fine.window_loss, 1).repeat(windows.lengths)[rows]
     error = np.sqrt(team.sum(((change**2).sum(axis=1) / size).sum()) / fine.measured)
-    share = _SHARE_OF_RESIDUAL * (30 if problem.level >= _PATIENT_LEVEL else 1)
+    share = _SHARE_OF_RESIDUAL
+    if problem.level >= _PATIENT_LEVEL:
+        share = _PATIENT_SHARE
+    elif problem.unknowns.shared.mask(Kind.NETWORK).any():
+        share = _SHARE_WITH_NETWORK
     tolerance = max(share * min(np.sqrt(fine.loss), 1), _ROUNDING_ERRORS * problem.resolution)
     accurate, stable = bool(good_enough(error, tolerance, problem.level)), True
     # A fit can hide an unstable step by starting that window at rest, but not in derivatives.

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,8 +130,10 @@ def compile_meanwhile(problem: Problem, windows: Windows, derivatives: Derivativ
     """Start on the slowest kernel to compile, while this thread goes on to the others."""
     if len(windows):
         sweeper = _Sweeper(problem, windows, problem.point(windows), derivatives, False, None)
+        call = sweeper.idle_call()
+        call.func.lower(*call.args)  # type: ignore[attr-defined]  # Only compiling frees the GIL.
         pool = ThreadPoolExecutor(1, "workbench compiler")
-        problem.compiling = pool.submit(with_current_settings(sweeper.compile))
+        problem.compiling = pool.submit(with_current_settings(call))
         pool.shutdown(wait=False)
 
 
@@ -186,12 +189,13 @@ class _Sweeper:
             self.result.shared *= self.problem.unknowns.shared.scale
         return self.result
 
-    def compile(self) -> None:
+    def idle_call(self) -> partial[Any]:
+        """Of `linearise`, with arguments of the right shapes and no chunk to work on."""
         stretch = next(self.tiles.run(np.zeros(1, int), dry=True))
         zeros = stretch.laid_out(np.zeros((1, len(self.measured))))
         y, lanes, block, chunks, course = stretch.arguments
         arguments = y, lanes, block, np.zeros_like(chunks), course, self.seed, self.column_scale
-        self.tiles.kernel(kernels.linearise)(*arguments, zeros, zeros)
+        return partial(self.tiles.kernel(kernels.linearise), *arguments, zeros, zeros)
 
     def _tile(self, members: np.ndarray) -> Any:
         """Fill in the results of these windows, and return their share of the sum."""

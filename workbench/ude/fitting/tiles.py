@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from workbench.runtime.compilation import Flat
 from workbench.runtime.devices import current_devices, map_on_threads, on_accelerator, working_dtype
 from workbench.ude.equations import slices
 from workbench.ude.fitting import kernels
@@ -70,12 +69,8 @@ class Tiles:
         """`columns` counts the derivatives that will be carried, if any."""
         self._problem, self._windows, self._point = problem, windows, point
         self._steps = problem.grid.first_steps(problem.level, halved, problem.implicit)
-        self._plain = Flat.of(problem.system(point.shared))
-        self._differentiated = (
-            self._plain
-            if with_shared
-            else Flat.of(problem.system(point.shared, differentiate_shared=False))
-        )
+        self._plain = problem.flat_system(point.shared)
+        self._differentiated = problem.flat_system(point.shared, differentiate_shared=with_shared)
         few = windows.lanes == FEW_LANES
         self._devices = current_devices()[: 1 if few else None]
         lanes = min(FEW_LANES, problem.most_lanes) if few else problem.most_lanes
@@ -85,7 +80,7 @@ class Tiles:
         self.rows = BLOCK_ROWS * (min(LANES, problem.most_lanes) // lanes if few else 1)
         self._sorted_states = columns_of(sorted(problem.state_shapes), problem.state_shapes)
 
-    def kernel(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(self, kernel: Callable[..., Any]) -> Any:
         return kernel(self._differentiated, self._devices)
 
     def seed(self, columns: int) -> np.ndarray:

@@ -155,4 +155,6 @@ class Unknowns:
 
 
 def is_real_array(leaf: Any) -> bool:
-    return eqx.is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+    return eqx.is_array(leaf) and (
+        leaf.dtype == np.float64 or jax.dtypes.issubdtype(leaf.dtype, np.floating)  # Quick first.
+    )

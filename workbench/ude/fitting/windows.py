@@ -122,7 +122,8 @@ class Grid:
         inner = self.interval[self.interval > 0]
         # Jitter in the sample times should cost no extra steps, but a long gap must get some.
         self.usual_interval = team.median(inner)
-        self._longest_step = 1.45 * max(self.usual_interval, team.moments(inner).mean) or 1.0
+        total, count = team.sum(np.array([inner.sum(), len(inner)]))
+        self._longest_step = 1.45 * max(self.usual_interval, total / max(count, 1)) or 1.0
         self._first_steps: dict[tuple[int, bool, bool], np.ndarray] = {}
 
     def first_steps(self, level: int, halved: bool, implicit: bool) -> np.ndarray:
@@ -131,11 +132,11 @@ class Grid:
         With implicit steps it halves them all, since stiff systems are sampled where they change.
         """
         if (key := (level, halved, implicit)) not in self._first_steps:
-            lengths = self.interval / self._longest_step
-            parts = np.ceil(lengths) * 2**level if implicit else np.ceil(lengths * 2**level)
+            parts = np.ceil(self.interval * ((1 if implicit else 2**level) / self._longest_step))
+            parts = np.maximum(parts * 2**level if implicit else parts, 1).astype(np.int64)
             if len(self._first_steps) > 1:
                 self._first_steps.pop(next(iter(self._first_steps)))
-            self._first_steps[key] = offsets_of(np.maximum(parts, 1).astype(np.int64) << halved)
+            self._first_steps[key] = offsets_of(parts << halved)
         return self._first_steps[key]
 
     def level_like(self, other: "Grid", level: int) -> int:
