@@ -23,7 +23,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: benchmark-harvester benchmark-sphere benchmark-ensemble benchmark-deconvolve
+benchmark: $(addprefix benchmark-,harvester adam scaling methods sphere ensemble deconvolve panel)
 
 benchmark-%: install
 	$(BIN)/python benchmarks/$*.py

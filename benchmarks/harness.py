@@ -11,11 +11,12 @@ import time
 import jax
 
 
-def in_fresh_process(script, *arguments, x64=False):
-    """The JSON that `script` prints, with no compilation cache."""
+def in_fresh_process(script, *arguments, x64=False, **variables):
+    """The JSON that `script` prints. It has no compilation cache unless `variables` say so."""
     cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_ENABLE_X64": str(x64)}
+    cold.pop("JAX_COMPILATION_CACHE_DIR", None)
     done = subprocess.run(
-        [sys.executable, script, *arguments], env=cold, capture_output=True, text=True
+        [sys.executable, script, *arguments], env=cold | variables, capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(done.stderr)

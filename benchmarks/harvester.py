@@ -11,6 +11,7 @@ import argparse
 import json
 import statistics
 import sys
+import tempfile
 import time
 
 import diffrax
@@ -28,6 +29,7 @@ TARGET_RMSE = 0.002
 WIDTH = 50
 TIMES = np.linspace(0.0, 10.0, 101)
 PEER_STEPS = 200
+EARLY_STEPS = 50
 
 
 def acceleration(t, x, v, a, b, omega):
@@ -67,35 +69,51 @@ def scorer(as_function):
     return lambda network: float(rmse(network))
 
 
-def time_workbench(options):
+def harvester_model(**network):
     def rhs(t, y, u, p):
         return {"x": y.v, "v": acceleration(t, y.x, y.v, u.A, u.B, u.omega) + p.missing}
 
-    data, snapshots = harvester.runs(), []
-    start = time.perf_counter()
-    model = wb.UDE(
-        rhs, ["x", "v"], {"missing": wb.Neural("x", "v", width=WIDTH, seed=options.seed)}
-    )
-    fit = wb.fit(
-        model,
-        data,
-        seed=options.seed,
-        callback=lambda progress: snapshots.append((time.perf_counter() - start, progress.model)),
-    )
-    total = time.perf_counter() - start
+    return wb.UDE(rhs, ["x", "v"], {"missing": wb.Neural("x", "v", **{"width": WIDTH} | network)})
+
+
+def timed_fit(data, seed, most_steps=None):
+    """The fit, its time, and each step's time and model."""
+
+    def keep(progress):
+        snapshots.append((time.perf_counter() - start, progress.model))
+        if progress.step == most_steps:
+            raise StopIteration
+
+    snapshots, start = [], time.perf_counter()
+    fit = wb.fit(harvester_model(seed=seed), data, seed=seed, callback=keep)
+    return fit, time.perf_counter() - start, snapshots
+
+
+def first_at_target(snapshots, rmse):
+    return next((at for at, x in snapshots if rmse(x.params["missing"]) <= TARGET_RMSE), np.inf)
+
+
+def time_workbench(options):
+    data = harvester.runs(options.series)
+    fit, total, first = timed_fit(data, options.seed)
     peak = peak_megabytes()
+    _, _, second = timed_fit(data, options.seed + 100, EARLY_STEPS)
     rmse = scorer(lambda network: lambda y: network(*y))
-    reached = (
-        seconds for seconds, model in snapshots if rmse(model.params["missing"]) <= TARGET_RMSE
-    )
     return {
-        "to_target": next(reached, float("inf")),
+        "to_target": first_at_target(first, rmse),
+        "second_fit": first_at_target(second, rmse),
         "total": total,
         "rmse": rmse(fit.model.params["missing"]),
         "megabytes": peak,
         "status": fit.status,
         "series": fit.series_used,
     }
+
+
+def time_restarted(options):
+    wb.ui.prepare()
+    _, _, snapshots = timed_fit(harvester.runs(), options.seed, EARLY_STEPS)
+    return {"to_target": first_at_target(snapshots, scorer(lambda net: lambda y: net(*y)))}
 
 
 def time_peer(options):
@@ -126,16 +144,20 @@ def time_peer(options):
     return {"to_target": float("inf")}
 
 
-SIDES = {"workbench": time_workbench, "peer": time_peer}
+SIDES = {"workbench": time_workbench, "peer": time_peer, "restarted": time_restarted}
 
 
 def compare(options):
     describe_machine()
     runs = {side: [] for side in SIDES}
-    for seed in options.seeds:  # In turns, so that a noisy machine slows both sides.
-        for side in SIDES:
-            arguments = [f"--side={side}", f"--seed={seed}", f"--peer-batch={options.peer_batch}"]
-            runs[side].append(in_fresh_process(__file__, *arguments))
+    with tempfile.TemporaryDirectory() as folder:
+        cached = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": folder}
+        in_fresh_process(__file__, "--side=restarted", "--seed=99", **cached)  # Fills the cache.
+        for seed in options.seeds:  # In turns, so that a noisy machine slows all sides.
+            for side in SIDES:
+                flags = [f"--side={side}", f"--seed={seed}", f"--peer-batch={options.peer_batch}"]
+                variables = cached if side == "restarted" else {}
+                runs[side].append(in_fresh_process(__file__, *flags, **variables))
 
     def median(key, side="workbench"):
         return statistics.median(run[key] for run in runs[side])
@@ -145,16 +167,19 @@ def compare(options):
         run["status"] == "converged" and run["series"] == 10_000 for run in runs["workbench"]
     )
     sooner, share, rmse, megabytes = peer / ours, total / peer, median("rmse"), median("megabytes")
+    second, restarted = median("second_fit"), median("to_target", "restarted")
     checks = [
-        (4 <= sooner < np.inf, f"{sooner:.1f} times sooner than the peer (at least 4)"),
+        (8 <= sooner < np.inf, f"{sooner:.1f} times sooner than the peer (at least 8)"),
+        (peer / second >= 25, f"a second fit {peer / second:.1f} times sooner (at least 25)"),
         (0 < share <= 1.5, f"stopped after {share:.2f} times the peer's time (at most 1.5)"),
-        (rmse <= 0.0005, f"final RMSE {rmse:.5f} (at most 0.0005)"),
+        (rmse <= 0.0002, f"final RMSE {rmse:.5f} (at most 0.0002)"),
         (megabytes < 1000, f"peak memory {megabytes:.0f} MB (under 1,000)"),
         (finished, "converged by itself, on all 10,000 series"),
     ]
     print(
         f"\nMedians: RMSE {TARGET_RMSE} in {ours:.2f} s against {peer:.1f} s, done in {total:.1f} s"
     )
+    print(f"A second fit takes {second:.2f} s, and one with a cache on disk {restarted:.2f} s")
     return all_met(checks)
 
 
@@ -166,6 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer-batch", type=int, default=64, help="series that the peer fits")
     parser.add_argument("--side", choices=SIDES, help="time only this side, here, and print JSON")
     parser.add_argument("--seed", type=int, default=0, help="the seed for --side")
+    parser.add_argument("--series", type=int, default=10_000, help="the data's size for --side")
     options = parser.parse_args()
     if options.side:
         jax.devices()  # Starting the backend is on neither clock.

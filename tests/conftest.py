@@ -4,6 +4,7 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+from browser import lab, page  # noqa: F401
 
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None

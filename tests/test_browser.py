@@ -1,116 +1,41 @@
-"""The notebooks, in real JupyterLab in headless Chromium.
+"""The notebooks and the panel, as a user meets them."""
 
-CHROMIUM may name the browser, and SCREENSHOTS a folder in which to keep pictures.
-"""
-
-import json
-import os
 import re
-import secrets
-import shutil
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browser import (
+    expect_no_errors,
+    points,
+    press,
+    run_all,
+    run_cell,
+    screenshot,
+    wait_until_longer,
+    write_notebook,
+)
+from playwright.sync_api import expect
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
-BROWSERS = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
-CHROMIUM = next(filter(None, map(shutil.which, BROWSERS)), None)
-SETTINGS = {
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
-    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
-}
-PATIENCE_MS = 90_000
+pytestmark = pytest.mark.slow
 
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+ENDLESS = """
+import itertools, threading, time
+import workbench as wb
+from workbench.runtime.progress import Progress, Stop
 
-
-@pytest.fixture
-def lab(tmp_path, notebook):
-    """The notebook's address, on a private server."""
-    shutil.copy(NOTEBOOKS / f"{notebook}.ipynb", tmp_path)
-    for name, values in SETTINGS.items():
-        path = tmp_path / "settings" / f"{name}.jupyterlab-settings"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(values))
-    folders = {
-        "JUPYTER_CONFIG_DIR": "config",
-        "JUPYTER_DATA_DIR": "data",
-        "JUPYTER_RUNTIME_DIR": "runtime",
-        "JUPYTERLAB_SETTINGS_DIR": "settings",
-    }
-    token = secrets.token_hex(16)
-    environment = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--allow-root"]
-    command += ["--LabApp.extension_manager=readonly"]
-    log = tmp_path / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            command,
-            cwd=tmp_path,
-            env=environment | {"JUPYTER_TOKEN": token},
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        deadline = time.monotonic() + 60
-        while not (
-            address := re.search(
-                r"running at:.*?(http://127\.0\.0\.1:\d+)", log.read_text(), re.DOTALL
-            )
-        ):
-            assert server.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield f"{address[1]}/lab/tree/{notebook}.ipynb?token={token}"
-    finally:
-        server.terminate()
-        server.wait(60)
-
-
-@pytest.fixture
-def page(lab, notebook):
-    assert CHROMIUM, "Chromium is not on PATH"
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1280, "height": 1200})
-        page.set_default_timeout(PATIENCE_MS)
-        page.goto(lab)
-        expect(page.get_by_text(re.compile(r"Python 3.*\| Idle"))).to_be_visible()
+def endless():
+    for step in itertools.count(1):
+        time.sleep(0.05)
         try:
-            yield page
-        finally:
-            screenshot(page, notebook)
-            browser.close()
-
-
-def screenshot(target, name):
-    if folder := os.environ.get("SCREENSHOTS"):
-        target.screenshot(path=Path(folder) / f"{name}.png")
-
-
-def points(page, curve):
-    return len(page.locator(f"polyline.{curve}").get_attribute("points").split())
-
-
-def wait_until_longer(page, curve, count):
-    expect(page.locator(f"polyline.{curve}")).to_have_attribute(
-        "points", re.compile(rf"^(\S+ ){{{count}}}")
-    )
-
-
-def run_all(page):
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_text("Run All Cells", exact=True).last.click()
-
-
-def expect_no_errors(page):
-    expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+            yield Progress(step, 1 / step, 0.0, "counting")
+        except Stop:
+            return step
+"""
+COUNT_WORKERS = """
+time.sleep(1)
+print("workers:", sum(x.name == "workbench worker" for x in threading.enumerate()))
+"""
 
 
 @pytest.mark.parametrize("notebook", ["01_fit_a_ude"])
@@ -119,15 +44,8 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
     cells = page.locator(".jp-CodeCell")
     panel_cell = cells.filter(has_text="fit_panel(model")
 
-    def press(label):
-        panel_cell.locator("button.jupyter-button", has_text=label).click()
-
     def step():
         return int(re.search(r"step ([\d,]+)", status.inner_text())[1].replace(",", ""))
-
-    def run_cell(cell):
-        cell.locator(".cm-content").click()
-        page.keyboard.press("Control+Enter")
 
     run_all(page)
 
@@ -138,11 +56,11 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
         wait_until_longer(page, curve, count)
     assert points(page, "memory") > 10
     assert page.locator("rect.compiling").count() > 0
-    press("Pause")
+    press(panel_cell, "Pause")
     expect(status).to_contain_text("Paused")
     paused_at = step()
     screenshot(panel_cell, "paused")
-    press("Stop")
+    press(panel_cell, "Stop")
     expect(status).to_contain_text("Stopped")
     assert step() == paused_at
 
@@ -156,13 +74,13 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
 
     # Stop also ends a run that is not paused. Adam would go on for thousands of steps.
     panel_cell.get_by_label("Method").select_option(label="adam")
-    press("Run")
+    press(panel_cell, "Run")
     expect(status).to_contain_text("adam on 64 of 9,000 series")
-    press("Stop")
+    press(panel_cell, "Stop")
     expect(status).to_contain_text("Stopped")
 
     # Running the panel's cell again stops a run that is under way.
-    press("Run")
+    press(panel_cell, "Run")
     expect(status).to_contain_text("Running")
     cells.first.locator(".cm-content").fill("earlier = panel; print('ready' * 2)")
     run_cell(cells.first)
@@ -172,11 +90,10 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
     run_cell(cells.first)
     expect(cells.first).to_contain_text("earlier run: stopped")
     expect(status).to_contain_text("gauss-newton")
-    press("Stop")
+    press(panel_cell, "Stop")
     expect(status).to_contain_text("Stopped")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("notebook", ["02_sphere_integrals"])
 def test_the_sphere_notebook_follows_its_controls(page):
     cells = page.locator(".jp-CodeCell")
@@ -194,12 +111,11 @@ def test_the_sphere_notebook_follows_its_controls(page):
     panel_cell.get_by_label("Indexing").select_option(index=1)
     panel_cell.get_by_label("Rule").select_option(label="adaptive")
     expect(panel_cell).to_contain_text("wait for Run")
-    panel_cell.locator("button.jupyter-button", has_text="Run").click()
+    press(panel_cell, "Run")
     expect(panel_cell).to_contain_text("3919412.9964")
     screenshot(panel_cell, "sphere-contracted")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("notebook", ["03_ensembles"])
 def test_the_ensemble_notebook_follows_its_controls(page):
     cells = page.locator(".jp-CodeCell")
@@ -212,11 +128,10 @@ def test_the_ensemble_notebook_follows_its_controls(page):
 
     panel_cell.get_by_role("slider").first.press("Home")
     panel_cell.get_by_label("Solver").select_option(label="Bosh3")
-    panel_cell.locator("button.jupyter-button", has_text="Run").click()
+    press(panel_cell, "Run")
     expect(panel_cell).to_contain_text("1 member, 0 failed")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("notebook", ["04_files_and_checkpoints"])
 def test_the_files_notebook_finds_damage_and_resumes(page):
     cells = page.locator(".jp-CodeCell")
@@ -229,7 +144,6 @@ def test_the_files_notebook_finds_damage_and_resumes(page):
     screenshot(cells.filter(has_text="wb.verify"), "verify")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("notebook", ["05_deconvolve"])
 def test_the_deconvolution_notebook_follows_its_controls(page):
     cells = page.locator(".jp-CodeCell")
@@ -248,5 +162,96 @@ def test_the_deconvolution_notebook_follows_its_controls(page):
     panel_cell.get_by_label("Regulariser").select_option(label="total-variation")
     panel_cell.get_by_role("slider").first.press("ArrowRight")
     expect(panel_cell).to_contain_text("wait for Run")
-    panel_cell.locator("button.jupyter-button", has_text="Run").click()
+    press(panel_cell, "Run")
     expect(panel_cell).to_contain_text("Out of steps")
+
+
+@pytest.mark.parametrize("notebook", ["06_your_own_data"])
+def test_the_form_and_the_window_of_the_notebook_for_own_data(page):
+    cells = page.locator(".jp-CodeCell")
+    form, panel_cell = (cells.filter(has_text=x) for x in ("TableForm(", "fit_panel("))
+    run_all(page)
+    expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
+    expect(cells.last).to_contain_text("RMSE")
+    expect_no_errors(page)
+    screenshot(form, "form")
+    screenshot(cells.last, "residuals")
+
+    panel_cell.get_by_role("slider").nth(3).press("ArrowRight")
+    expect(panel_cell).to_contain_text("wait for Run: Window")
+    press(panel_cell, "Run")
+    expect(panel_cell).to_contain_text("Runs (2)")
+    panel_cell.get_by_text("Runs (2)").click()
+    expect(panel_cell.locator(".workbench-code")).to_contain_text("window=4")
+    screenshot(panel_cell, "runs")
+
+    form.get_by_label("Inputs are").select_option(label="hold")
+    expect(form.locator(".workbench-code")).to_contain_text("interpolation='hold'")
+    form.locator("select").nth(1).select_option(label="unused")
+    expect(form).to_contain_text("Mark at least one column as observed")
+    expect_no_errors(page)
+
+
+@pytest.mark.parametrize("notebook", ["07_from_network_to_formula"])
+def test_the_formula_is_typeset_and_follows_the_sparsity(page):
+    cells = page.locator(".jp-CodeCell")
+    panel_cell = cells.filter(has_text="discover_panel(")
+    run_all(page)
+    expect(panel_cell).to_contain_text("It fits as well as the network")
+    expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
+    expect(panel_cell.locator("mjx-container")).to_have_count(1)
+    expect(cells.filter(has_text="await panel").locator("mjx-container")).to_have_count(1)
+    expect_no_errors(page)
+    screenshot(cells.first, "term")
+    screenshot(panel_cell, "discover")
+    screenshot(cells.last, "forecast")
+
+    panel_cell.get_by_role("slider").first.press("End")
+    press(panel_cell, "Run")
+    expect(panel_cell).to_contain_text("No short formula fits")
+
+
+@pytest.mark.parametrize("notebook", [[ENDLESS, "wb.ui.Panel(endless)"]], ids=[""])
+def test_a_reload_keeps_the_history_and_a_working_stop(page):
+    cell, status = page.locator(".jp-CodeCell").last, page.locator(".workbench-status")
+    run_all(page)
+    press(cell, "Stop")
+    expect(status).to_contain_text("Stopped")
+    press(cell, "Run")
+    expect(status).to_contain_text("Running")
+    wait_until_longer(page, "training", 40)
+    with page.expect_response(lambda x: "/api/contents/a" in x.url and x.request.method == "PUT"):
+        page.keyboard.press("Control+s")
+    page.reload()
+    expect(status).to_contain_text("Running")
+    assert points(page, "training") > 40
+    press(cell, "Stop")
+    expect(status).to_contain_text("Stopped")
+    expect(cell).to_contain_text("Runs (2)")
+
+
+@pytest.mark.parametrize(
+    "notebook", [[ENDLESS, "wb.ui.Panel(endless)", "wb.ui.Panel(endless)", COUNT_WORKERS]], ids=[""]
+)
+def test_ten_reruns_leave_one_worker_and_spare_another_panel(page):
+    _, rerun, other, count = map(page.locator(".jp-CodeCell").nth, range(4))
+    run_all(page)
+    expect(count).to_contain_text("workers: 2")
+    for execution in range(5, 15):
+        run_cell(rerun)
+        expect(rerun.locator(".jp-InputPrompt")).to_have_text(f"[{execution}]:")
+    expect(other).to_contain_text("Running")
+    press(other, "Stop")
+    expect(other).to_contain_text("Stopped")
+    run_cell(count)
+    expect(count).to_contain_text("workers: 1")
+    expect(rerun).to_contain_text("Running")
+
+
+def test_a_failure_in_a_worker_fails_nbmake(tmp_path):
+    job = "def failing():\n    yield Progress(1, 1.0, 0.0, '')\n    raise ValueError('mid' + 'way')"
+    path = write_notebook(tmp_path, [ENDLESS, job, "panel = wb.ui.Panel(failing)", "await panel"])
+    command = [sys.executable, "-m", "pytest", "--nbmake", path.name]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "midway" in done.stdout

@@ -2,12 +2,16 @@
 
 import re
 import stat
+from unittest import mock
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.core import jaxprs_in_params
+from jax.extend.backend import get_backend
+from jax.interpreters.mlir import ModuleContext
 from systems import decay_data, decay_model, drag_data, drag_model, fit, robertson_model
 
 import workbench as wb
@@ -34,9 +38,24 @@ def field(t):
     return lambda theta, phi: jnp.exp(t * jnp.cos(theta))
 
 
+def host_calls(program, around=()):
+    """For each call to the host, the operations that enclose it."""
+    for equation in program.eqns:
+        if "callback" in equation.primitive.name:
+            yield around
+        for inner in jaxprs_in_params(equation.params):
+            yield from host_calls(inner, (*around, equation.primitive.name))
+
+
 def check_lowering(function, *arguments):
-    text = function.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv)|lapack", text)
+    traced = function.trace(*arguments)
+    # Equinox raises an error from the host, in a branch that a sound run never takes.
+    for around in host_calls(traced.jaxpr.jaxpr):
+        assert "cond" in around
+        assert "while" not in around
+    with mock.patch.object(ModuleContext, "get_backend", lambda *_, **__: get_backend("cpu")):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search(r"infeed|outfeed|stablehlo\.(send|recv)|lapack", text)
     for line in re.findall(r"stablehlo\.dot_general.*", text):
         assert "precision = [HIGHEST, HIGHEST]" in line
 

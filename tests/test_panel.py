@@ -19,9 +19,8 @@ from workbench.runtime.progress import Progress, Stop
 
 
 def shown(panel):
-    return "".join(
-        part.value for part in panel.widget.children if isinstance(part, ipywidgets.HTML)
-    )
+    texts = ipywidgets.HTML, ipywidgets.HTMLMath
+    return "".join(part.value for part in panel.widget.children if isinstance(part, texts))
 
 
 def press(panel, label):

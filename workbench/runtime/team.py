@@ -21,7 +21,6 @@ _SIGN = np.uint64(1 << 63)
 
 
 class Moments(NamedTuple):
-    count: int
     mean: float
     std: float
 
@@ -92,7 +91,7 @@ class Team:
         count, total = self.sum(np.array([values.size, values.sum(dtype=float)]))
         mean = total / max(count, 1)
         squares = self.sum(np.sum((values - mean) ** 2, dtype=float))
-        return Moments(int(count), float(mean), float(np.sqrt(squares / max(count, 1))))
+        return Moments(float(mean), float(np.sqrt(squares / max(count, 1))))
 
     def median(self, values: np.ndarray) -> float:
         """Zero if there are no values. Only histograms of them are sent."""

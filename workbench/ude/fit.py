@@ -158,7 +158,9 @@ def _one_fit(model: UDE, data: Dataset, options: Options, team: Team) -> Job[Fit
     widest = partial(lanes_that_fit, budget, problem, choice, sampler, window, validate)
     problem.most_lanes = widest()
     schedule = Schedule(problem, choice.method, sampler, window, limit)
-    held_out = validation and HeldOut(validation, problem, schedule.shortest, window, options.seed)
+    held_out = None
+    if validation is not None:
+        held_out = HeldOut(validation, problem, schedule.shortest, window, options.seed)
     record = Record(schedule, choice, held_out, gathers)
     record.warn(warnings)
 

@@ -108,7 +108,7 @@ def evaluator(xp: Any, inputs: Sequence[Any], values: Any) -> Callable[[Tree], A
                 if name == "number"
                 else (inputs if name == "input" else values)[arguments[0]]
             )
-        function = _ARITHMETIC.get(name) or getattr(xp, FUNCTIONS[name])
+        function: Any = _ARITHMETIC.get(name) or getattr(xp, FUNCTIONS[name])
         first, *rest = map(evaluate, arguments)
         return (
             functools.reduce(function, rest, first)

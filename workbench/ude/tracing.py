@@ -51,11 +51,12 @@ def trace(model: UDE, signals: Sequence[str]) -> Trace:
     program, (_, observed, _) = jax.make_jaxpr(everything, return_shape=True)(t, y, u, arrays)
     t_read, _, _, *leaves_read = _inputs_read(program)
     read = jax.tree.unflatten(jax.tree.structure(arrays), leaves_read)
+    with_numbers = [x for x in model.params if any(map(np.size, jax.tree.leaves(arrays.params[x])))]
     return Trace(
         Equations(_without_history(model), tuple(signals), t_read, _fingerprint(program)),
         program,
         {name: value.shape for name, value in observed.items()},
-        [name for name in model.params if not any(jax.tree.leaves(read.params[name]))],
+        [name for name in with_numbers if not any(jax.tree.leaves(read.params[name]))],
         _intermediates(program.jaxpr, set(program.jaxpr.invars[:3])),
         sum(np.size(leaf) for leaf in jax.tree.leaves((arrays, program.consts))),
         is_traced((arrays, program.consts)),

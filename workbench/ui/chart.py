@@ -97,7 +97,8 @@ def _megabytes(curve: Curve) -> np.ndarray:
 
 def _numbered(curves: Mapping[int, np.ndarray], x: Scale, y: Scale) -> list[str]:
     return [
-        _line("earlier", curve, x, y) + _text(x(curve[-1, 0]), y(curve[-1, 1]) - 4, str(number))
+        _line("earlier", curve, x, y)
+        + _text(float(x(curve[-1, 0])), float(y(curve[-1, 1])) - 4, str(number))
         for number, curve in curves.items()
         if len(curve)
     ]

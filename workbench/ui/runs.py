@@ -29,7 +29,7 @@ class LiveChanges(dict[int, dict[str, Any]]):
         with self._lock:
             self._waiting[name] = value
 
-    def get(self, step: int, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, step: int, default: Any = None) -> Any:
         with self._lock:
             if self._waiting:
                 self[step], self._waiting = super().get(step, {}) | self._waiting, {}

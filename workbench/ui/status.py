@@ -49,7 +49,7 @@ def memory_line(timeline: Timeline) -> str:
 
 
 def messages(worker: Worker) -> str:
-    boxes = [message("warn", escape(message)) for message in worker.warnings[:]]
+    boxes = [message("warn", escape(text)) for text in worker.warnings[:]]
     if worker.future.done() and (error := worker.future.exception()):
         text = f"<b>{type(error).__name__}</b>: {escape(str(error))}"
         if not isinstance(error, WorkbenchError) or error.__cause__:

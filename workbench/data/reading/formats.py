@@ -168,7 +168,7 @@ def _of_variables(path: Path, variables: Mapping[str, Any]) -> Arrays:
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
-    fields = (
+    fields: Any = (
         value if isinstance(value, Mapping) else getattr(getattr(value, "dtype", 0), "names", 0)
     )
     if fields:

@@ -58,7 +58,7 @@ def checkpoint_for(
     if team.size == 1:  # What each series holds of the state is stored by its position.
         data = {
             "other data": _data_digest(problem.data),
-            "other held-out data": _data_digest(validate and validate.given),
+            "other held-out data": _data_digest(validate.given if validate else None),
         } | data
     identity = {
         "another kind of job": "fit",

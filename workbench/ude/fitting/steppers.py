@@ -71,7 +71,7 @@ def _lobatto(slope: Slope, y: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.A
     """
     tolerance = float(jnp.finfo(y.dtype).eps) ** (2 / 3)
 
-    def linearised(node: jax.Array, stage: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def linearised(node: Any, stage: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, pull = jax.vjp(lambda y: slope(node, y), stage)
         return value, jax.vmap(pull)(jnp.eye(y.size))[0]
 
