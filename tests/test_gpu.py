@@ -53,7 +53,7 @@ def check_lowering(function, *arguments):
     for around in host_calls(traced.jaxpr.jaxpr):
         assert "cond" in around
         assert "while" not in around
-    with mock.patch.object(ModuleContext, "get_backend", lambda *_, **__: get_backend("cpu")):
+    with mock.patch.object(ModuleContext, "get_backend", return_value=get_backend("cpu")):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert not re.search(r"infeed|outfeed|stablehlo\.(send|recv)|lapack", text)
     for line in re.findall(r"stablehlo\.dot_general.*", text):
@@ -78,6 +78,7 @@ def lowered(monkeypatch):
                 names.add(function.__name__)
             return compiled(*arguments)
 
+        call.lower = compiled.lower
         return call if function.__name__ != "<lambda>" else compiled
 
     monkeypatch.setattr(jax, "jit", checking)
