@@ -69,11 +69,12 @@ def scorer(as_function):
     return lambda network: float(rmse(network))
 
 
-def harvester_model(**network):
-    def rhs(t, y, u, p):
-        return {"x": y.v, "v": acceleration(t, y.x, y.v, u.A, u.B, u.omega) + p.missing}
+def shaken(t, y, u, p):
+    return {"x": y.v, "v": acceleration(t, y.x, y.v, u.A, u.B, u.omega) + p.missing}
 
-    return wb.UDE(rhs, ["x", "v"], {"missing": wb.Neural("x", "v", **{"width": WIDTH} | network)})
+
+def harvester_model(seed=0):
+    return wb.UDE(shaken, ["x", "v"], {"missing": wb.Neural("x", "v", width=WIDTH, seed=seed)})
 
 
 def timed_fit(data, seed, most_steps=None):

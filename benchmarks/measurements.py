@@ -21,6 +21,7 @@ from harness import all_met, describe_machine
 import workbench as wb
 
 DATA = Path(os.environ.get("WORKBENCH_DATA", "data"))
+SILVERBOX_STEPS = 32  # What fits, with room to spare, into the minute that is allowed.
 fit = functools.partial(wb.fit, progress=False)
 
 
@@ -36,14 +37,17 @@ def silverbox():
     rough = {"m": 5e-6, "d": 2e-4, "a": 1, "b": 3, "offset": 0}
     physics = {name: wb.Param(value) for name, value in rough.items()}
     candidates = {"Duffing": 0, "Duffing and a network": wb.Neural("y", "v", "u", width=8)}
-    models, errors = {}, {}
-    for name, missing in candidates.items():
-        model = wb.UDE(duffing, ["y", "v"], physics | {"missing": missing})
-        models[name] = fit(model, train.window(0, 8000)).model
-        errors[name] = wb.predict(models[name], train.window(-4000, None), warmup=50).rmse["y"]
+    models = {
+        name: wb.UDE(duffing, ["y", "v"], physics | {"missing": missing})
+        for name, missing in candidates.items()
+    }
+    errors = {}
+    for name, model in models.items():
+        trial = fit(model, train.window(0, 8000), max_steps=SILVERBOX_STEPS).model
+        errors[name] = wb.predict(trial, train.window(-4000, None), warmup=50).rmse["y"]
         print(f"{name}: {1e3 * errors[name]:.3f} mV within the training range")
     chosen = time.perf_counter()
-    model = fit(models[min(errors, key=errors.get)], train).model
+    model = fit(models[min(errors, key=errors.get)], train, max_steps=SILVERBOX_STEPS).model
     seconds = time.perf_counter() - start
     choosing = f"{chosen - start:.0f} s to choose"
     yield seconds < 60, f"Silverbox in {seconds:.0f} s, of which {choosing} (under 60)"

@@ -1,7 +1,8 @@
 """Adam, other Optax optimisers and L-BFGS.
 
 They move the shared parameters only. Before each gradient, every window's own unknowns take one
-Gauss-Newton step, so a series that is seldom drawn is as well settled as any other.
+Gauss-Newton step, so a series that is seldom drawn is as well settled as any other. That doubles
+the cost, so an Optax optimiser leaves most of them out while they gain next to nothing.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from workbench.ude.fitting.windows import Windows
 _AT_BOUND = 1e-6
 _LINE_SEARCH_TRIALS = 12
 _LBFGS_STEPS_JUDGED = 10
+_NEGLIGIBLE_OWN_GAIN, _OWN_STEPS_SKIPPED = 1e-3, 7
 
 
 class Slope(NamedTuple):
@@ -29,23 +31,30 @@ class Slope(NamedTuple):
 
 
 def slope_at(problem: Problem, windows: Windows, point: Point, trained: np.ndarray) -> Slope:
-    if problem.team.any(own_unknowns.has_own_unknowns(problem, windows)):
-        before = sweep(problem, windows, point, Derivatives.OWN, alone=True)
-        moved, _ = own_unknowns.own_step(
-            problem, windows, point, before, own_unknowns.FIRST_DAMPING
-        )
-        result = sweep(problem, windows, moved, Derivatives.GRADIENT)
-        group = own_unknowns.groups(windows, point)
-        allowed = 1.01 * before.cost + before.count * problem.rounding_noise(before.window_loss)
-        if problem.team.any((np.bincount(group, result.cost) > np.bincount(group, allowed)).any()):
-            moved = own_unknowns.settle(problem, windows, point, iterations=4)
-            result = sweep(problem, windows, moved, Derivatives.GRADIENT)
-        point = moved
-    else:
+    point, result, _ = _after_own_step(problem, windows, point)
+    return Slope(point, result, _gradient(problem, point, result, trained))
+
+
+def _after_own_step(problem: Problem, windows: Windows, point: Point) -> tuple[Point, Sweep, float]:
+    """Where the step leads, the gradient's sweep there, and the loss before it."""
+    if not problem.team.any(own_unknowns.has_own_unknowns(problem, windows)):
         result = sweep(problem, windows, point, Derivatives.GRADIENT)
+        return point, result, result.loss
+    before = sweep(problem, windows, point, Derivatives.OWN)
+    moved, _ = own_unknowns.own_step(problem, windows, point, before, own_unknowns.FIRST_DAMPING)
+    result = sweep(problem, windows, moved, Derivatives.GRADIENT)
+    group = own_unknowns.groups(windows, point)
+    allowed = 1.01 * before.cost + before.count * problem.rounding_noise(before.window_loss)
+    if problem.team.any((np.bincount(group, result.cost) > np.bincount(group, allowed)).any()):
+        moved = own_unknowns.settle(problem, windows, point, iterations=4)
+        result = sweep(problem, windows, moved, Derivatives.GRADIENT)
+    return moved, result, before.loss
+
+
+def _gradient(problem: Problem, point: Point, result: Sweep, trained: np.ndarray) -> np.ndarray:
     gradient = result.shared / result.measured
     free = trained & (problem.unknowns.shared.room(point.shared, gradient) > _AT_BOUND)
-    return Slope(point, result, np.where(free, gradient, 0))
+    return np.where(free, gradient, 0)
 
 
 class OptaxDescent:
@@ -66,14 +75,15 @@ class OptaxDescent:
         self._trained = trained
         self._descent = Descent(self._optimiser, len(trained))
         self._last_sound = self._problem.unknowns.values
-        self._caution = 1.0
+        self._caution, self._skips_left = 1.0, 0
 
     def load(self, windows: Windows) -> None:
         self._windows = windows
 
     def step(self, rate: float) -> Sweep:
         problem, windows, unknowns = self._problem, self._windows, self._problem.unknowns
-        point, result, gradient = slope_at(problem, windows, problem.point(windows), self._trained)
+        point, result = self._swept()
+        gradient = _gradient(problem, point, result, self._trained)
         mostly_failed = result.totals.solved <= result.totals.windows / 2
         if mostly_failed and (unknowns.values != self._last_sound).any():
             unknowns.values, self._caution = self._last_sound, self._caution / 2
@@ -92,6 +102,16 @@ class OptaxDescent:
 
     def verdict(self, tolerance: Tolerance) -> None:
         """Single steps say nothing here. The schedule watches for a plateau."""
+
+    def _swept(self) -> tuple[Point, Sweep]:
+        problem, windows, point = self._problem, self._windows, self._problem.point(self._windows)
+        if self._skips_left and problem.team.all(problem.estimated[windows.first].all()):
+            self._skips_left -= 1
+            return point, sweep(problem, windows, point, Derivatives.GRADIENT)
+        point, result, before = _after_own_step(problem, windows, point)
+        idle = result.all_solved and before < (1 + _NEGLIGIBLE_OWN_GAIN) * result.loss
+        self._skips_left = _OWN_STEPS_SKIPPED if idle else 0
+        return point, result
 
 
 class LimitedMemoryBfgs:
