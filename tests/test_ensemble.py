@@ -67,7 +67,8 @@ def test_members_and_their_gradients_match_single_solves(case, count, float64):
     assert along == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
 
 
-@pytest.mark.parametrize("chunk_size", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("chunk_size", [3, 1])
 def test_any_chunk_size_gives_the_same_values_and_gradients(chunk_size, float64):
     starts = np.array([0.04, 4, 9, np.nan, -1, 1, 16])
     good = np.array([0, 1, 1, 0, 0, 1, 1], bool)
@@ -87,11 +88,12 @@ def test_any_chunk_size_gives_the_same_values_and_gradients(chunk_size, float64)
 ADJOINTS = [
     None,
     diffrax.ForwardMode(),
-    pytest.param(diffrax.BacksolveAdjoint(), marks=pytest.mark.slow),
-    pytest.param(diffrax.DirectAdjoint(), marks=pytest.mark.slow),
+    diffrax.BacksolveAdjoint(),
+    diffrax.DirectAdjoint(),
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adjoint", ADJOINTS, ids=lambda adjoint: type(adjoint).__name__)
 def test_a_failure_stays_out_of_the_gradient_with_any_adjoint(adjoint):
     def total(k):
@@ -107,6 +109,7 @@ def test_a_failure_stays_out_of_the_gradient_with_any_adjoint(adjoint):
     assert "square root" in reason
 
 
+@pytest.mark.slow
 def test_samples_before_a_failure_and_after_a_rejected_step_keep_their_derivatives():
     def total(k):
         # Closed over, and observed through a logarithm, which a failed member would spoil too.
@@ -152,6 +155,7 @@ def test_members_have_times_and_inputs_of_their_own_lengths():
         np.testing.assert_array_equal(found.t[series], t[series])
 
 
+@pytest.mark.slow
 def test_held_inputs_jump_at_the_first_and_last_times_in_either_direction():
     def final(levels):
         model, t = wb.UDE(lag, ["x"], {"k": 0}), [[0, 1, 2, 2], [2, 1, 0, 0]]
@@ -205,15 +209,13 @@ def test_an_explicit_solver_says_that_robertson_looks_stiff(x64):
     assert 0 < failure.time < 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"solver": diffrax.Kvaerno5()},
-        pytest.param({"solver": diffrax.KenCarp4()}, marks=pytest.mark.slow),
-        pytest.param(
-            {"solver": diffrax.Kvaerno5(), "atol": {"a": 1e-10, "b": 1e-14, "c": 1e-10}},
-            marks=pytest.mark.slow,
-        ),
+        {"solver": diffrax.KenCarp4()},
+        {"solver": diffrax.Kvaerno5(), "atol": {"a": 1e-10, "b": 1e-14, "c": 1e-10}},
     ],
 )
 def test_an_implicit_solver_solves_robertson(options, x64):
@@ -235,6 +237,7 @@ def test_a_slow_decay_is_followed_long_after_its_quick_start():
     np.testing.assert_allclose(found, 1 / (1 / starts + ends), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_derivatives_in_the_times_leave_a_jump_where_it_is():
     def final(t):
         options = {"interpolation": "hold", "adjoint": diffrax.ForwardMode()}

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import json
+import re
 import types
 from pathlib import Path
 
@@ -18,7 +20,10 @@ from hypothesis.extra import numpy as arrays
 from systems import decay_data, decay_model, drag_data, drag_model, fit
 
 import workbench as wb
+from workbench.files import RESULTS
+from workbench.runtime.storage import container
 
+FORMAT_1 = Path(__file__).parent / "format_1"
 GRID = np.arange(24.0).reshape(2, 3, 4)
 SMALL = {"mean": np.float32([1, 2, 3]), "nested": {"count": 7, "mask": np.array([True, False])}}
 
@@ -240,9 +245,7 @@ def test_every_result_comes_back(path):
 
 
 def test_a_file_of_format_1_opens_whole():
-    found = wb.load(
-        Path(__file__).parent / "format_1/results.safetensors", like=decay_model(wb.Param(1))
-    )
+    found = wb.load(FORMAT_1 / "results.safetensors", like=decay_model(wb.Param(1)))
     assert found["fit"].params["k"] == pytest.approx(2, rel=1e-4)
     assert found["fit"].model.params["k"].value == found["fit"].params["k"]
     assert found["fit"].history["step"].iloc[0] == 1
@@ -254,6 +257,27 @@ def test_a_file_of_format_1_opens_whole():
     assert_same(found["arrays"], [GRID + 1j, GRID.astype(jnp.bfloat16)])
     assert found["scaled"].log_scale == pytest.approx(1, abs=0.01)
     assert found["nodes"].weights.sum() == pytest.approx(4 * np.pi * np.sinh(1), rel=1e-5)
+
+
+def test_the_other_results_of_format_1_open_whole():
+    small = drag_model().params | {"drag": wb.Neural("v", width=4)}
+    like = wb.UDE(drag_model().rhs, ["x", "v"], small)
+    found = wb.load(FORMAT_1 / "more_results.safetensors", like=like)
+    assert len(found["seeds"].members) == 2
+    assert found["seeds"].term("drag", v=1.0).value == pytest.approx(-0.5, abs=0.03)
+    assert found["seeds"].stderr == pytest.approx({"stiffness": 0.003476}, rel=1e-3)
+    assert float(found["law"].expression.subs("v", -2)) == pytest.approx(2, rel=0.01)
+    assert found["law"].fit.params["stiffness"] == pytest.approx(4, rel=0.01)
+    assert found["bands"].stderr["x"][0, 0] == pytest.approx(0.00766, rel=1e-3)
+    assert found["image"].image.shape == found["phantom"].truth.shape == (8, 8)
+    assert found["minimum"].position == pytest.approx(2, abs=1e-3)
+    assert found["study"].value == pytest.approx(np.cosh(3**0.5) / (4 * np.pi), rel=1e-5)
+    assert found["throughput"].solution.failures == [found["failure"]]
+
+
+def test_each_kind_of_result_has_a_file_that_must_go_on_opening():
+    contents = json.dumps([container.read(path)[1] for path in FORMAT_1.iterdir()])
+    assert set(re.findall(r'"result": "(\w+)"', contents)) >= RESULTS.keys()
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def test_each_method_finds_scipys_optimum_from_an_integer(method, x64):
     assert result.params["k"] == pytest.approx(scipy_rate(data), rel=CLOSE[method])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", [*METHODS, optax.adamw(0.02, weight_decay=1e-6)], ids=[*METHODS, "optax"]
 )
@@ -43,6 +44,7 @@ def test_minibatches_reach_every_series_and_the_optimum(method):
     assert result.params["k"] == pytest.approx(scipy_rate(data), rel=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_fixed_sample_is_all_that_is_fitted(method):
     rates = np.array([1.0, 2, 3, 4, 5, 6])
@@ -64,6 +66,7 @@ def test_the_sample_grows_to_every_series():
     assert result.params["k"] == pytest.approx(scipy_rate(data), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_physics_and_network_train_together(method):
     result = fit(drag_model(), drag_data(), method=method)

@@ -34,6 +34,7 @@ def ringing(t, phase=0.0):
     return np.exp(-0.1 * t) * np.cos(2 * t + phase)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [False, True], ids=["measured", "hidden"])
 @pytest.mark.parametrize("method", METHODS)
 def test_units_do_not_change_the_fit(method, hidden):
@@ -98,6 +99,7 @@ def test_coarse_samples_get_finer_steps():
     assert fit(spring_model(3.8), data).params["stiffness"] == pytest.approx(4, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("guess", [0.7, 1.3])
 def test_growing_windows_find_a_hidden_oscillator_from_far_off(method, guess):
@@ -155,6 +157,7 @@ def test_observe_and_every_form_of_initial(method):
     assert result.params == pytest.approx({"k": 1, "share": 0.8, "b(0)": 3}, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("window", [None, 7])
 def test_each_series_gets_its_own_bounded_parameter(method, window):
@@ -222,6 +225,7 @@ def test_a_guarded_square_root_can_run_dry():
     assert result.params["k"] == pytest.approx(1, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_series_that_blows_up_is_counted_and_spares_the_rest(method):
     def fragile(t, y, u, p):

@@ -86,6 +86,7 @@ def test_harmonics_of_degree_1000_are_orthonormal():
     assert_allclose(kernel.tensor(lambda theta: 1), np.eye(4), atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weight", "legs", "conjugate", "real", "is_real"),
     [
@@ -143,6 +144,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "weight", "rule"),
     [

@@ -47,6 +47,7 @@ def test_the_estimate_is_the_error_of_a_coarse_rule(nodes):
     assert 0.5 * error < kernel.quadrature(field(40)).error < 2 * error
 
 
+@pytest.mark.slow
 def test_too_few_nodes_are_an_error_with_and_without_jit():
     with pytest.raises(WorkbenchError, match=r"8 nodes in theta do not resolve.*Raise nodes"):
         mean(nodes=8).sum(field(40))
@@ -61,6 +62,7 @@ def test_too_few_nodes_are_an_error_with_and_without_jit():
     assert_allclose(jax.vmap(total)(np.array([1, 600.0]))[1], np.sinh(600) / 600, rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_a_derivative_that_is_rougher_than_the_weight_is_resolved_or_refused():
     def total(t):
         return mean().sum(lambda theta: jnp.exp(t * jnp.cos(300 * jnp.cos(theta))))
@@ -78,6 +80,7 @@ def test_gauss_legendre_refuses_an_edge_and_names_the_adaptive_rule(weight):
         mean(nodes=100).sum(weight)
 
 
+@pytest.mark.slow
 def test_the_adaptive_rule_finds_an_edge_wherever_it_is():
     angles = np.array([*np.random.default_rng(0).uniform(0, np.pi, 200), 1e-3, np.pi / 2, 0.7854])
     found = compiled(jax.vmap(lambda a: mean(rule="adaptive").sum(cap(a))), angles)
@@ -105,6 +108,7 @@ def test_the_adaptive_rule_matches_scipy(weight, kinks):
     assert kernel.quadrature(weight).error < 1e-12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["gauss-legendre", "adaptive"])
 def test_a_declared_edge_has_derivatives(rule):
     def moment(angle):
@@ -116,6 +120,7 @@ def test_a_declared_edge_has_derivatives(rule):
     assert_allclose(compiled(jax.hessian(moment), 0.7), exact[2], rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_an_edge_that_moves_unseen_is_refused_only_where_it_matters():
     kernel = mean(rule="adaptive")
 
@@ -137,6 +142,7 @@ def test_an_edge_that_moves_unseen_is_refused_only_where_it_matters():
         jax.hessian(kinked)(0.3)
 
 
+@pytest.mark.slow
 def test_the_count_in_phi_follows_the_weight():
     def tilted(theta, phi):
         return jnp.exp(100 * jnp.sin(theta) * jnp.cos(phi))
@@ -173,6 +179,7 @@ def test_a_tolerance_beyond_the_precision_is_reported_and_adds_few_nodes(rule):
         assert Kernel([7], rule=rule, tolerance=1e-16).quadrature(field(1.5)).nodes == usual.nodes
 
 
+@pytest.mark.slow
 def test_float32_works_and_says_when_it_is_the_limit():
     with jax.enable_x64(False):
         value = Kernel(range(1, 65)).sum(field(1.5))

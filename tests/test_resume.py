@@ -46,6 +46,7 @@ def in_pieces(path, every, *arguments, **options):
             pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("every", "options"),
     [

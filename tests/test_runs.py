@@ -13,7 +13,7 @@ from test_panel import press, shown, until
 
 import workbench as wb
 from workbench.runtime.progress import Progress
-from workbench.ui import worker
+from workbench.ui import controls, worker
 
 
 def repeated(panel, run=None, **names):
@@ -66,6 +66,7 @@ def test_gauss_newton_turns_to_minibatches_and_back(first, then, step):
     assert result.params["k"] == pytest.approx(2, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_the_other_panels_code_repeats_their_runs(float64):
     image, psf, _ = wb.imaging.phantom((24, 24))
     panel = wb.ui.deconvolve_panel(image, psf, max_steps=5, regulariser="tikhonov")
@@ -121,6 +122,13 @@ def test_a_gpus_use_and_peak_are_drawn(monkeypatch):
     panel.result(60)
     assert "GPU 2.0 GB in use, 3.0 GB at its peak" in shown(panel)
     assert 'class="GPU peak"' in shown(panel)
+
+
+@pytest.mark.parametrize("make", [controls.slider, controls.menu])
+def test_a_control_goes_back_to_none(make):
+    control = make("Size", [None, 1], 1)
+    control.index = 0
+    assert (control.index, control.value) == (0, None)
 
 
 def panels():

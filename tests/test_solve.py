@@ -93,6 +93,7 @@ def test_equations_that_read_a_blurred_time_are_refused_until_float64():
     np.testing.assert_allclose(found, np.sin(1.7e9 + T) - np.sin(1.7e9), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_jit_grad_and_vmap_give_the_closed_form(x64):
     def final(k, x0, drive):
         inputs = {"drive": (T, drive * jnp.ones(len(T)))}
@@ -109,6 +110,7 @@ def test_jit_grad_and_vmap_give_the_closed_form(x64):
     np.testing.assert_allclose(found, expected, rtol=1e-6 if x64 else 2e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_whole_model_matches_finite_differences(float64):
     def final(model):
         return wb.solve(model, {"x": 1, "v": 0}, T, rtol=1e-11).y["x"][0, -1]
@@ -147,6 +149,7 @@ def test_observe_initial_and_constants():
     np.testing.assert_allclose(solution.y["energy"][:, -1], [4, 36], rtol=3e-5)
 
 
+@pytest.mark.slow
 def test_a_changed_global_is_not_served_from_stale_compiled_code():
     settings = {"rate": 1.0, "rates": np.ones(2)}
     model = wb.UDE(lambda t, y, u, p: {"x": -settings["rate"] * settings["rates"] * y.x}, {"x": 2})
@@ -183,6 +186,7 @@ def test_bad_arguments_are_refused(changes, message):
         wb.solve(decay_model(), **({"y0": {"x": 1}, "t": T} | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("atol", [None, 1e-6])
 def test_the_gradient_is_right_where_part_of_the_solution_rests(atol):
     def pushed(t, y, u, p):

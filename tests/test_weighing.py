@@ -40,6 +40,7 @@ def test_logarithms_give_the_straight_line_through_them(method):
     assert found.params["k"] == pytest.approx(-np.polyfit(T, np.log(x), 1)[0], rel=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("size", [2, 1e4])
 def test_a_robust_fit_ignores_outliers_of_any_size(method, size):

@@ -92,11 +92,24 @@ def split_jit(in_axes: tuple[Any, ...], out_axes: tuple[int, ...]) -> Callable[.
                 return jax.jit(of_arrays, compiler_options=_options())
             given = tuple(NamedSharding(_mesh(devices), _spec(x)) for x in (None, *in_axes))
             split = on_devices(of_arrays, devices, (None, *in_axes), out_axes)
-            return jax.jit(split, in_shardings=given, compiler_options=_options())
+            return _Placing(jax.jit(split, compiler_options=_options()), given)
 
         return lambda model, devices: functools.partial(variant(model.key, devices), model.arrays)
 
     return decorate
+
+
+class _Placing(NamedTuple):
+    """With several processes, `jit` will not share out a NumPy array itself."""
+
+    compiled: Any
+    shardings: tuple[NamedSharding, ...]
+
+    def __call__(self, *arrays: Any) -> Any:
+        return self.compiled(*jax.device_put(arrays, self.shardings))
+
+    def lower(self, *arrays: Any) -> Any:
+        return self.compiled.lower(*jax.device_put(arrays, self.shardings))
 
 
 def on_devices(

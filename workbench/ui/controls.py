@@ -4,15 +4,34 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets as widgets
+import traitlets
 
 ROUND_NUMBERS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
+
+
+class _NoneIsAChoice(traitlets.HasTraits):
+    """To ipywidgets, None means that nothing is chosen: a menu goes blank, and a slider fails."""
+
+    options: Any
+
+    @traitlets.observe("value")
+    def _propagate_value(self, change: Any) -> None:
+        self.index = [choice for _, choice in self.options].index(change.new)
+
+
+class _Slider(_NoneIsAChoice, widgets.SelectionSlider):
+    pass
+
+
+class Menu(_NoneIsAChoice, widgets.Dropdown):
+    pass
 
 
 def slider(label: str, choices: Iterable[Any], value: Any) -> widgets.SelectionSlider:
     """Over `choices` and `value`, with None shown as "auto"."""
     ordered = sorted({*choices, value}, key=lambda choice: (choice is not None, choice))
     options = [("auto" if choice is None else f"{choice:,.10g}", choice) for choice in ordered]
-    return widgets.SelectionSlider(
+    return _Slider(
         description=label, options=options, index=ordered.index(value), continuous_update=False
     )
 
@@ -23,7 +42,7 @@ def menu(label: str, choices: Iterable[Any], value: Any) -> widgets.Dropdown:
     if value not in [choice for _, choice in options]:
         options.append((value if isinstance(value, str) else "your own", value))
     index = [choice for _, choice in options].index(value)
-    return widgets.Dropdown(description=label, options=options, index=index)
+    return Menu(description=label, options=options, index=index)
 
 
 def button(label: str, icon: str, action: Callable[[], None], **style: str) -> widgets.Button:

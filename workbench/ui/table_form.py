@@ -16,7 +16,7 @@ from workbench.data.table import checked_role, read_table
 from workbench.runtime.errors import DataError, WorkbenchError
 from workbench.runtime.events import collected_warnings
 from workbench.ui import cells
-from workbench.ui.controls import message
+from workbench.ui.controls import Menu, message
 from workbench.ui.runs import code_box
 from workbench.ui.scripts import call
 
@@ -96,9 +96,8 @@ class TableForm:
             role, name = assigned.get(place, (None, label or f"column{place}"))
             if place >= _MOST_COLUMNS and role is None:
                 continue
-            menu = widgets.Dropdown(
-                options=list(_ROLES.items()), value=role, layout={"width": "9em"}
-            )
+            menu = Menu(options=list(_ROLES.items()), layout={"width": "9em"})
+            menu.value = role
             text = widgets.Text(name, description="named", continuous_update=False)
             for control in (menu, text):
                 control.observe(lambda _: self._read(), "value")

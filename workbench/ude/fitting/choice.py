@@ -15,7 +15,7 @@ METHODS = ("auto", "gauss-newton", "adam", "lbfgs")
 LEARNING_RATE = 0.02
 DESCENT_BATCH = 64
 # A Gauss-Newton step costs unknowns² for each measured value, and states² × unknowns to integrate.
-_MOST_UNKNOWNS = 1500
+_MOST_UNKNOWNS = 2000
 _MOST_SENSITIVITY_WORK = 2e6
 _MOST_LBFGS_SAMPLES = 50_000
 

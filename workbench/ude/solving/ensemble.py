@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -105,7 +106,9 @@ def solve_compiled(
         padding = jnp.broadcast_to(leaf[-1], (chunks * chunk - count, *leaf.shape[1:]))
         return jnp.concatenate([leaf, padding]).reshape(chunks, chunk, *leaf.shape[1:])
 
-    stacked = _shared_out(in_turn, equations, options, shared, jax.tree.map(cut, own), devices)
+    on_all, on_one = (partial(_shared_out, in_turn, devices=x) for x in (devices, devices[:1]))
+    work = on_all if len(devices) == 1 else _with_derivatives_of(on_all, on_one)
+    stacked = work(equations, options, shared, jax.tree.map(cut, own))
     results = jax.tree.map(lambda x: x.reshape(chunks * chunk, *x.shape[2:])[:count], stacked)
     states = {
         name: reserve(path, lambda load: footprint.require(Budget.now(limit), chunk, load, True))
@@ -137,6 +140,15 @@ def _shared_out(
 
     split = on_part if len(devices) == 1 else on_devices(on_part, devices, (None, 0), 0)
     return split(common.arrays, own)
+
+
+def _with_derivatives_of(
+    function: Callable[..., Results], equivalent: Callable[..., Results]
+) -> Callable[..., Results]:
+    """Equinox cannot go back through Diffrax's loop inside `shard_map`."""
+    call = eqx.filter_custom_jvp(function)
+    call.def_jvp(lambda primals, tangents: eqx.filter_jvp(equivalent, primals, tangents))
+    return call
 
 
 def _results(common: Common, options: Options, own: Member) -> Results:
