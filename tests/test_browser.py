@@ -20,7 +20,7 @@ from playwright.sync_api import expect
 pytestmark = pytest.mark.slow
 
 ENDLESS = """
-import itertools, threading, time
+import itertools, threading, time, types
 import workbench as wb
 from workbench.runtime.progress import Progress, Stop
 
@@ -30,7 +30,7 @@ def endless():
         try:
             yield Progress(step, 1 / step, 0.0, "counting")
         except Stop:
-            return step
+            return types.SimpleNamespace(status="stopped")
 """
 COUNT_WORKERS = """
 time.sleep(1)

@@ -74,7 +74,13 @@ class Runs:
         self.widget = widgets.Accordion([widgets.VBox(parts)], titles=["Runs"])
 
     def ended(self) -> None:
-        self._table.value = as_table(self.table())
+        table = self.table()
+        alike = [
+            x
+            for x in self._describe(self.all[0])
+            if table[x].astype(str).nunique(dropna=False) == 1
+        ]
+        self._table.value = as_table(table.drop(columns=alike))  # So that the results are in view.
         self.widget.titles = [f"Runs ({len(self.all)})"]
         self._chosen.options = [run.number for run in self.all]
         self._chosen.value = self.all[-1].number
