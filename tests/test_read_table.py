@@ -159,3 +159,10 @@ def test_bad_tables_are_refused_with_their_place(read, table, roles, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(wb.DataError, match=r"absent.csv cannot be read"):
         wb.read_table(tmp_path / "absent.csv", **ROLES)
+
+
+def test_a_row_of_totals_is_no_series_and_an_accent_has_one_spelling():
+    frame = pd.DataFrame({"run": ["\u00e9", "e\u0301", "Total"], "x": [1, 2, 3]})
+    with pytest.raises(wb.DataError, match="'Total' looks like a summary"):
+        wb.read_table(frame, observed=["x"], dt=1, series="run")
+    assert wb.read_table(frame[:2], observed=["x"], dt=1, series="run").lengths.tolist() == [2]

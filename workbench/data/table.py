@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,7 @@ Role: TypeAlias = Sequence[str] | Mapping[str, Column]
 Source: TypeAlias = str | os.PathLike[str]
 
 _MOST_NOTES = 8
+_SUMMARY = r"((grand )?totals?|sum|mean|average):?"
 
 
 class _Sorted(NamedTuple):
@@ -161,9 +163,16 @@ def _series(table: Table, column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Each row's series, and the series' labels in sorted order."""
     codes, found = pd.factorize(pd.Series(table.columns[column]), use_na_sentinel=False)
     labels = pd.Series(["" if pd.isna(label) else str(label).strip() for label in found])
+    labels = labels.str.normalize("NFC")
     if (labels == "").any():
         row = int(np.isin(codes, np.flatnonzero(labels == "")).argmax())
         raise DataError(f"{table.locate(row, column)}: the series is blank. Name it in every row.")
+    is_last_row_alone = len(codes) > 1 and (codes == codes[-1]).sum() == 1
+    if is_last_row_alone and re.fullmatch(_SUMMARY, label := labels[codes[-1]], re.IGNORECASE):
+        raise DataError(
+            f"{table.locate(len(codes) - 1, column)}: {label!r} looks like a summary of the rows "
+            "above. Remove that row, or rename it if it is a series."
+        )
     as_numbers = pd.to_numeric(labels, errors="coerce")
     # "7" and "7.0" are one series, but "1.1" and "1.10" or "7" and "07" are two.
     plain = labels.str.replace(r"\.0+$", "", regex=True)
