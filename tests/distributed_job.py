@@ -34,7 +34,8 @@ def everything(folder):
     starts = np.linspace(1, 2, 67)
 
     def total(k):
-        return wb.solve(decay_model(k), {"x": starts}, [0, 1]).y["x"][:, -1].sum()
+        model = wb.UDE(lambda t, y, u, p: {"x": -(k + p.k) * y.x}, ["x"], {"k": k})
+        return wb.solve(model, {"x": starts}, [0, 1]).y["x"][:, -1].sum()
 
     return {
         "losses": result.history[["loss", "held_out"]].to_numpy(),

@@ -82,7 +82,7 @@ def split_jit(in_axes: tuple[Any, ...], out_axes: tuple[int, ...]) -> Callable[.
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.lru_cache(_KEPT)
-        def variant(key: Any, devices: tuple[Any, ...]) -> Callable[..., Any]:
+        def variant(key: Any, devices: tuple[Any, ...]) -> Any:
             def of_arrays(model: list[Any], *arrays: Any) -> Any:
                 with _full_precision():
                     return function(Flat(key, model).tree(), *arrays)

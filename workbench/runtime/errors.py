@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 
 class WorkbenchError(Exception):
     """The workbench cannot do what was asked. The message names the cause and the fix."""
@@ -73,3 +75,9 @@ def positive_number(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
         raise WorkbenchError(f"{name} must be a positive number, got {value!r}.")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise WorkbenchError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)

@@ -31,12 +31,6 @@ def harmonics(l: Any, m: Any) -> tuple[np.ndarray, np.ndarray]:
     return degrees.copy(), orders.copy()
 
 
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise WorkbenchError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)
-
-
 def conjugated(conjugate: Any, legs: int) -> tuple[bool, ...]:
     listed = list(conjugate) if np.iterable(conjugate) else [conjugate]
     whole = all(isinstance(leg, numbers.Integral) and not isinstance(leg, bool) for leg in listed)

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.runtime.devices import working_dtype
 from workbench.runtime.display import Summarised, Summary, byte_size
-from workbench.runtime.errors import require_choice, whole_number
+from workbench.runtime.errors import flag, require_choice, whole_number
 from workbench.runtime.memory import Budget, MemoryLimit, parse_limit
 from workbench.runtime.reservation import Load
 from workbench.sphere import arguments
@@ -71,7 +71,7 @@ class Kernel(Summarised):
         legs = whole_number("legs", legs)
         band = Band(legs * int(self._l.max()), legs * int(np.abs(self._m).max()))
         self._product = Product(
-            Basis(self._l, self._m, arguments.flag("real", real)),
+            Basis(self._l, self._m, flag("real", real)),
             arguments.conjugated(conjugate, legs),
             band.winding,
         )
@@ -140,7 +140,7 @@ class Kernel(Summarised):
         return int(footprint.bytes(numbers, Load(1, whole_number("derivatives", derivatives, 0))))
 
     def _integrals(self, function: Function, log: bool, edges: Any) -> Integrals:
-        weight = trace_weight(function, arguments.flag("log", log))
+        weight = trace_weight(function, flag("log", log))
         budget = Budget.now(self._memory_limit)
         return Integrals(self._product, weigh(self._request, weight, edges, budget), budget)
 

@@ -26,7 +26,6 @@ class Weight(NamedTuple):
     """The arrays that it closes over."""
     log: bool
     reads_phi: bool
-    is_complex: bool
 
     @property
     def traced(self) -> tuple[int, ...]:
@@ -127,9 +126,9 @@ def trace_weight(function: Any, log: bool) -> Weight:
         return jnp.asarray(value, complex if jnp.iscomplexobj(value) else float).reshape(())
 
     angle = jax.ShapeDtypeStruct((), working_dtype())
-    traced, result = jax.make_jaxpr(at_one_point, return_shape=True)(angle, angle)
+    traced = jax.make_jaxpr(at_one_point)(angle, angle)
     _, (_, reads_phi) = dce_jaxpr(traced.jaxpr, [True])
-    return Weight(traced.jaxpr, tuple(traced.consts), log, reads_phi, result.dtype.kind == "c")
+    return Weight(traced.jaxpr, tuple(traced.consts), log, reads_phi)
 
 
 def _takes_phi(function: Callable[..., Any]) -> bool:

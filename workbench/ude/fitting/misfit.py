@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.errors import DataError, WorkbenchError, listing, positive_number, suggest
+from workbench.runtime.errors import (
+    DataError,
+    WorkbenchError,
+    flag,
+    listing,
+    positive_number,
+    suggest,
+)
 from workbench.runtime.team import Team
 from workbench.ude.equations import slices
 from workbench.ude.model import Shape
@@ -68,8 +75,6 @@ class Misfit:
 
 def checked_weighing(noise: Any, log: Any, robust: Any, data: Dataset) -> Weighing:
     names = data.observed.keys()
-    if not isinstance(robust, bool | np.bool_):
-        raise WorkbenchError(f"robust must be True or False, got {robust!r}.")
     if noise is not None:
         if not isinstance(noise, Mapping):
             example = dict.fromkeys(names, 0.1)
@@ -91,7 +96,7 @@ def checked_weighing(noise: Any, log: Any, robust: Any, data: Dataset) -> Weighi
                 f"{name!r} has no logarithm at t = {data.t[rows[0]]:.12g} in series {series}, "
                 "where it is zero or less. Blank such values, or leave it out of log."
             )
-    return Weighing(noise, tuple(sorted(set(log))), bool(robust))
+    return Weighing(noise, tuple(sorted(set(log))), flag("robust", robust))
 
 
 def misfit_for(

@@ -108,7 +108,7 @@ def solve_compiled(
 
     on_all, on_one = (partial(_shared_out, in_turn, devices=x) for x in (devices, devices[:1]))
     work = on_all if len(devices) == 1 else _with_derivatives_of(on_all, on_one)
-    stacked = work(equations, options, shared, jax.tree.map(cut, own))
+    stacked = work(Common(Functions(equations), shared), options, jax.tree.map(cut, own))
     results = jax.tree.map(lambda x: x.reshape(chunks * chunk, *x.shape[2:])[:count], stacked)
     states = {
         name: reserve(path, lambda load: footprint.require(Budget.now(limit), chunk, load, True))
@@ -121,25 +121,24 @@ def solve_compiled(
 def _one_chunk(
     equations: Equations, options: Options, shared: Member, own: Member, devices: tuple[Any, ...]
 ) -> Results:
-    return _shared_out(_results, equations, options, shared, own, devices)
+    return _shared_out(_results, Common(Functions(equations), shared), options, own, devices)
 
 
 def _shared_out(
     work: Callable[[Common, Options, Member], Results],
-    equations: Equations,
+    common: Common,
     options: Options,
-    shared: Member,
     own: Member,
     devices: tuple[Any, ...],
 ) -> Results:
     """Each device gets a part of `own`, and takes its steps without waiting for the others."""
-    common = Flat.of((Common(Functions(equations), shared), options))
+    flat = Flat.of((common, options))
 
     def on_part(arrays: list[Any], own: Member) -> Results:
-        return work(*Flat(common.key, arrays).tree(), own)  # type: ignore[call-arg]
+        return work(*Flat(flat.key, arrays).tree(), own)  # type: ignore[call-arg]
 
     split = on_part if len(devices) == 1 else on_devices(on_part, devices, (None, 0), 0)
-    return split(common.arrays, own)
+    return split(flat.arrays, own)
 
 
 def _with_derivatives_of(

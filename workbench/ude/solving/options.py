@@ -70,7 +70,6 @@ def _solver(solver: Any) -> tuple[diffrax.AbstractSolver, bool]:
 
 
 def _adjoint(adjoint: Any, samples: int, two_terms: bool) -> diffrax.AbstractAdjoint:
-
     if not isinstance(adjoint, diffrax.AbstractAdjoint):
         raise WorkbenchError(
             "adjoint must be a Diffrax adjoint, such as diffrax.ForwardMode(), with its brackets; "
