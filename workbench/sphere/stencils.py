@@ -54,7 +54,7 @@ def gauss_kronrod() -> Stencil:
     table = legendre.legvander(x, n + 1)
     overlaps = (table[:, : n + 1].T * w * table[:, n]) @ table
     stieltjes = legendre.Legendre([*np.linalg.solve(overlaps[:, :-1], -overlaps[:, -1]), 1])
-    roots = stieltjes.roots()
+    roots = stieltjes.roots().real
     nodes = np.sort(np.append(gauss, roots - stieltjes(roots) / stieltjes.deriv()(roots)))
 
     to_series = np.linalg.inv(legendre.legvander(nodes, 2 * n))

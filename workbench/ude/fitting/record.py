@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.runtime.devices import working_dtype
 from workbench.runtime.errors import listing
 from workbench.runtime.events import warn
 from workbench.runtime.progress import Progress
@@ -167,7 +168,9 @@ class Record:
             return []
         windows, here = latest
         reduced = Reduced(self._problem, windows, self._problem.point(windows), here, 0.0)
-        return Pinning(self._problem.unknowns.shared, reduced.matrix, here).warnings(reported)
+        found = Pinning(self._problem.unknowns.shared, reduced.matrix, here).warnings(reported)
+        doubtful = self._problem.implicit and working_dtype() == np.float32
+        return [message + _STIFF_ROUNDING * doubtful for message in found]
 
     def _activity(self, step: Step) -> str:
         problem = self._problem
@@ -197,6 +200,7 @@ def _plain(parameter: Any) -> Any:
     return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
 
 
+_STIFF_ROUNDING = " In stiff equations, rounding alone can cause this: try float64."
 _STALLED = (
     "The fit stalled: the loss stopped falling short of a minimum. Try other starting values, "
     "bounds that keep the equations finite, float64, another learning rate or a larger batch."
