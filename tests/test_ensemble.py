@@ -195,6 +195,7 @@ def test_any_solver_of_ordinary_equations_serves(solver):
     np.testing.assert_allclose(found, np.outer([1, 2], np.exp(-T)), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_implicit_adjoint_differentiates_a_steady_state():
     def steady(k):
         model, adjoint = wb.UDE(lag, ["x"], {"k": k}), diffrax.ImplicitAdjoint()
@@ -203,6 +204,7 @@ def test_the_implicit_adjoint_differentiates_a_steady_state():
     assert float(jax.grad(lambda k: steady(k)[0, -1])(2.0)) == pytest.approx(-0.75, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_explicit_solver_says_that_robertson_looks_stiff(x64):
     (failure,) = wb.solve(robertson_model(), {}, [0, 400]).failures
     assert "looks stiff" in failure.reason
@@ -224,6 +226,7 @@ def test_an_implicit_solver_solves_robertson(options, x64):
     np.testing.assert_allclose(found, ROBERTSON_AT_40, rtol=1e-6 if x64 else 1e-4)
 
 
+@pytest.mark.slow
 def test_an_implicit_solver_follows_a_stiff_forced_system_in_float32():
     model = wb.UDE(lambda t, y, u, p: {"x": -1e4 * (y.x - jnp.cos(t))}, ["x"])
     found = wb.solve(model, {"x": 0}, [0, 100], solver=diffrax.Kvaerno5()).y["x"][0, -1]
@@ -251,6 +254,7 @@ def test_derivatives_in_the_times_leave_a_jump_where_it_is():
     np.testing.assert_allclose(jax.jacfwd(final)(t), jax.grad(exact)(t), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_pulse_that_rounding_would_blur_is_pointed_out():
     inputs = {"drive": ([0, 1e4, 1e4 + 0.1], [0, 30, 0])}
     with pytest.warns(wb.WorkbenchWarning, match="float32 blurs"):
@@ -285,6 +289,7 @@ def test_a_quick_oscillator_is_out_of_steps_and_not_stiff():
     assert "Raise max_steps" in failure.reason
 
 
+@pytest.mark.slow
 def test_a_batch_is_refused_with_a_limit_that_fits_and_is_then_cut_to_it():
     model, y0, t = examples.pure(3000)
     with pytest.raises(wb.MemoryLimitError, match="Solving 3,000 members") as refusal:

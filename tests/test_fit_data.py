@@ -136,6 +136,7 @@ def test_chaos_keeps_windows_short_and_says_so():
     assert result.params["rho"] == pytest.approx(28, rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_observe_and_every_form_of_initial(method):
     def chain(t, y, u, p):

@@ -164,6 +164,7 @@ def test_transformations_match_finite_differences(method, weight, rule):
     assert_allclose(np.array(found)[:, 0], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_network_and_the_vectors_have_gradients():
     kernel, vector = Kernel(L, M, legs=2, real=True), np.linspace(-1, 1, 6)
     network = eqx.nn.MLP(3, 1, 8, 1, jnp.tanh, key=jax.random.key(0))

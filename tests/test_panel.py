@@ -172,6 +172,7 @@ def test_a_panel_shows_estimate_budget_and_use_together():
     assert re.search("added at the peak · estimate .* · budget 300 MB", shown(panel))
 
 
+@pytest.mark.slow
 def test_the_sphere_panel_predicts_runs_and_refuses(float64):
     panel = wb.ui.sphere_panel(memory_limit="1GB")
     panel.stop()

@@ -153,6 +153,7 @@ def test_the_count_in_phi_follows_the_weight():
     assert_allclose(mean().sum(lambda theta, phi: 1 + jnp.cos(32 * phi)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["gauss-legendre", "adaptive"])
 def test_a_large_field_works_through_its_logarithm(rule):
     def log_total(t):

@@ -20,6 +20,7 @@ def test_a_batch_matches_the_closed_form(x64):
     assert solution.failures == []
 
 
+@pytest.mark.slow
 def test_series_have_their_own_times_backward_or_of_no_length():
     t = np.array([T, 1 - T, 0 * T + 4])
     solution = wb.solve(decay_model(), {"x": 2}, t)
@@ -38,6 +39,7 @@ def test_an_untrained_network_solves_with_its_own_weights():
     np.testing.assert_allclose(found, reference(slope, [[1, 0]], T)[:, 1], atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "time"), [(1, 1), (1e-9, 1e-6), (1e9, 1e6)])
 def test_accuracy_does_not_depend_on_units_even_from_rest(length, time):
     def pushed(t, y, u, p):
@@ -71,6 +73,7 @@ def test_steps_land_on_a_short_held_pulse(x64):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linear", "cubic"])
 def test_smooth_inputs_match_scipy_at_epoch_times(kind):
     knots = np.array([0, 0.25, 0.75, 1, 1.5, 2])
@@ -199,6 +202,7 @@ def test_the_gradient_is_right_where_part_of_the_solution_rests(atol):
     assert float(jax.grad(final)(0.0)) == pytest.approx(1 - np.cos(20), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_pulse_in_the_equations_is_seen_if_the_sample_times_show_it():
     model = wb.UDE(lambda t, y, u, p: {"x": jnp.exp(-((t - 50) ** 2))}, ["x"])
     t = np.sort([*range(101), 0, 30, 100]) * np.array([[1], [-1], [0]]) + [[0], [100], [7]]
