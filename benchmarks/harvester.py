@@ -29,7 +29,7 @@ TARGET_RMSE = 0.002
 WIDTH = 50
 TIMES = np.linspace(0.0, 10.0, 101)
 PEER_STEPS = 200
-EARLY_STEPS = 50
+EARLY_STEPS = 16  # Enough to reach the target. If it were not, the time would show as infinite.
 
 
 def acceleration(t, x, v, a, b, omega):

@@ -19,10 +19,11 @@ from workbench.data import harvester
 
 model, data = harvester_model(), harvester.runs(1000)
 image, psf, _ = wb.imaging.phantom((512, 512))
+exactly = {"max_steps": 100, "tolerance": 0}
 jobs = {
     "fit": (wb.fit, wb.ui.fit_panel, (model, data), {}),
     "Adam": (wb.fit, wb.ui.fit_panel, (model, data), {"method": "adam", "max_steps": 250}),
-    "deconvolve": (wb.deconvolve, wb.ui.deconvolve_panel, (image, psf), {"max_steps": 100}),
+    "deconvolve": (wb.deconvolve, wb.ui.deconvolve_panel, (image, psf), exactly),
 }
 ratios = {name: [] for name in jobs}
 for name, (plain, live, arguments, options) in jobs.items():
