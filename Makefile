@@ -10,7 +10,7 @@ lab: install
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks/01_fit_a_ude.ipynb
 
 test: install
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m 'not slow'
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'not slow'
 
 test-slow: install
 	$(BIN)/python -m pytest --numprocesses=2 -m slow tests

@@ -90,6 +90,7 @@ def test_nothing_missing_gives_zero():
     assert law.fit.params["stiffness"] == pytest.approx(4, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_own_candidates_get_their_constants_fitted_or_are_called_inadequate():
     result = fit(drag_model(), spring_with(lambda v: -0.3 * np.arctan(5 * v)))
     law = discover(result, "drag", candidates=[1, v, v**3, sympy.atan(a * v)])

@@ -77,6 +77,7 @@ def test_physics_and_network_train_together(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_bounds_hold_at_every_step_and_the_rest_adapts(method):
     def offset_decay(t, y, u, p):
         return {"x": p.source - p.k * y.x}

@@ -170,6 +170,7 @@ def test_another_file_is_not_taken_for_a_checkpoint(write, path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_its_tile_size_when_there_is_more_memory(path):
     call = {"model": drag_model(), "data": drag_data(), "max_steps": 12}
     tight = {"memory_limit": "1MB"}
