@@ -1,7 +1,8 @@
 """One Adam step on 512 series of the harvester, beside a plain step of Diffrax and Optax.
 
-Both start from a network that has learnt the term, and draw new series for each step. The peer has
-the quickest of several solvers and adjoints whose error is within what `fit` allows itself.
+`fit` starts from a network that has learnt the term, and the peer from an untrained one as large.
+Both draw new series for each step. The peer has Tsit5 with adaptive or fixed steps, whichever is
+quicker at an error within what `fit` allows itself.
 """
 
 import functools
@@ -25,7 +26,7 @@ BATCH, SERIES, STEPS = 512, 2048, 40
 ALLOWED_ERROR = 1e-4  # 1% of the noise.
 
 
-def solver_of(solver, rtol, steps):
+def solver_of(rtol, steps):
     """Without `rtol`, it takes `steps` equal ones. Every step is kept for the way back."""
     controller = diffrax.PIDController(rtol, rtol / 100) if rtol else diffrax.ConstantStepSize()
 
@@ -34,8 +35,8 @@ def solver_of(solver, rtol, steps):
             return jnp.stack([y[1], acceleration(t, *y, *forcing) + network(y)])
 
         return diffrax.diffeqsolve(
-            diffrax.ODETerm(field), solver, 0.0, 10.0, 0.1 if rtol else 10 / steps, start, forcing,
-            saveat=diffrax.SaveAt(ts=TIMES), stepsize_controller=controller, throw=False,
+            diffrax.ODETerm(field), diffrax.Tsit5(), 0.0, 10.0, 0.1 if rtol else 10 / steps, start,
+            forcing, saveat=diffrax.SaveAt(ts=TIMES), stepsize_controller=controller, throw=False,
             max_steps=steps + 1, adjoint=diffrax.RecursiveCheckpointAdjoint(steps + 1),
         ).ys  # fmt: skip
 
@@ -70,14 +71,14 @@ def best_peer(data, fitted):
     def simulated(solve):
         return jax.jit(functools.partial(solve, lambda y: fitted(*y)))(paths[:, 0], forcing)
 
-    exact, sides = simulated(solver_of(diffrax.Tsit5(), 1e-7, 1000)), {}
+    exact, sides = simulated(solver_of(1e-7, 1000)), {}
     ladders = [
-        [(diffrax.Tsit5(), rtol, 100) for rtol in (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6)],
-        [(diffrax.Tsit5(), None, steps) for steps in (25, 32, 40, 50, 64, 100)],
+        [(rtol, 100) for rtol in (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6)],
+        [(None, steps) for steps in (25, 32, 40, 50, 64, 100)],
     ]
     for ladder in ladders:
-        for solver, rtol, steps in ladder:
-            solve = solver_of(solver, rtol, steps)
+        for rtol, steps in ladder:
+            solve = solver_of(rtol, steps)
             if (error := jnp.sqrt(jnp.mean((simulated(solve) - exact) ** 2))) <= ALLOWED_ERROR:
                 name = f"rtol {rtol}" if rtol else f"{steps} fixed steps"
                 sides[f"Tsit5, {name}, error {error:.1e}"] = peer_step(

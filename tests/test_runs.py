@@ -57,7 +57,7 @@ def test_a_new_learning_rate_sets_the_length_of_the_next_step():
     np.testing.assert_allclose(np.diff(values), [0.01, 1e-4], rtol=0.01)
 
 
-@pytest.mark.parametrize("step", [1, 3, 5])
+@pytest.mark.parametrize("step", [1, 2, 3, 5])
 @pytest.mark.parametrize(("first", "then"), [(None, 16), (16, None)])
 def test_gauss_newton_turns_to_minibatches_and_back(first, then, step):
     data, changes = decay_data(series=200, noise=0.01), {step: {"batch_size": then}}
