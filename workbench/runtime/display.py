@@ -52,11 +52,15 @@ def byte_size(count: float) -> str:
 def as_table(frame: pd.DataFrame) -> str:
     """HTML in which names stay text."""
 
+    def shown(x: Any) -> str:
+        if pd.isna(x):
+            return ""
+        if isinstance(x, float):  # A browser would break 1e-05 at its sign.
+            return f'<span style="white-space:nowrap">{x:.4g}</span>'
+        return escape(str(x))
+
     def row(tag: str, cells: Iterable[Any]) -> str:
-        texts = (
-            "" if pd.isna(x) else f"{x:.4g}" if isinstance(x, float) else str(x) for x in cells
-        )
-        return "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(x)}</{tag}>" for x in texts) + "</tr>"
+        return "<tr>" + "".join(f"<{tag} {_LEFT}>{shown(x)}</{tag}>" for x in cells) + "</tr>"
 
     rows = [row("th", frame.columns), *(row("td", x) for x in frame.itertuples(index=False))]
     return _in_table("", "".join(rows))
