@@ -4,7 +4,7 @@ EXTRAS := lab,dev$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cud
 # The stamp names the extras, so a GPU that appears later gets its wheels.
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: lab test test-slow install check benchmark
+.PHONY: lab test test-slow test-data install check benchmark
 
 lab: install
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks/01_fit_a_ude.ipynb
@@ -14,6 +14,10 @@ test: install
 
 test-slow: install
 	$(BIN)/python -m pytest --numprocesses=2 -m slow tests
+
+test-data: install
+	$(BIN)/python -m pytest --numprocesses=2 -m public_data tests
+	$(BIN)/python -m pytest notebooks/06_your_own_data.ipynb
 
 install: $(INSTALLED)
 

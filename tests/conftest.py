@@ -40,3 +40,10 @@ def public():
         return path
 
     return path_of
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "public" in getattr(item, "fixturenames", ()):
+            item.add_marker("public_data")

@@ -66,6 +66,12 @@ def test_a_window_that_starts_in_a_gap_of_an_input_still_has_that_input():
     assert window.inputs["u"].tolist() == [2, 4, 9]
 
 
+def test_a_window_may_reach_past_either_end_as_a_slice_does():
+    assert ragged().window(-4000, 4000).t.tolist() == ragged().t.tolist()
+    with pytest.raises(wb.DataError, match="whole number"):
+        ragged().window(0.5, None)
+
+
 def test_display_says_what_was_understood_and_escapes_names():
     text = repr(ragged())
     assert "3 series of 1 to 3 samples" in text

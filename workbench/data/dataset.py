@@ -1,5 +1,6 @@
 """A set of measured time series."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import pandas as pd
 from workbench.data import arrays
 from workbench.data.interpolation import checked_kinds, flat_pieces, guess_kind
 from workbench.runtime.display import Summarised, Summary, counted
-from workbench.runtime.errors import DataError, listing, whole_number
+from workbench.runtime.errors import DataError, listing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,8 +110,8 @@ class Dataset(Summarised):
     def window(self, start: int | None, stop: int | None) -> "Dataset":
         """The samples `[start:stop]` of each series, leaving out series that have none there."""
         for name, bound in (("start", start), ("stop", stop)):
-            if bound is not None:
-                whole_number(f"{name}, a sample position,", bound, least=-len(self.t))
+            if isinstance(bound, bool) or not isinstance(bound, numbers.Integral | None):
+                raise DataError(f"{name}, a sample position, must be a whole number: {bound!r}.")
         bounds = np.array([slice(start, stop).indices(length)[:2] for length in self.lengths])
         series = np.flatnonzero(bounds[:, 0] < bounds[:, 1])
         first, end = (self.offsets[series] + bound for bound in bounds[series].T)
