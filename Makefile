@@ -9,6 +9,10 @@ INSTALLED := .venv/installed-$(EXTRAS)
 lab: install
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks/01_fit_a_ude.ipynb
 
+# Tests compile the same few programs again and again, so they share what is compiled.
+test test-slow test-data: export JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/.compilation_cache
+test test-slow test-data: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0
+
 test: install
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'not slow'
 
@@ -27,7 +31,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(addprefix benchmark-,harvester adam scaling methods sphere ensemble deconvolve panel)
+benchmark: $(addprefix benchmark-,harvester adam scaling methods starts rigs sphere lattice ensemble reduce deconvolve panel)
 
 benchmark-%: install
 	$(BIN)/python benchmarks/$*.py

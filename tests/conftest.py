@@ -6,6 +6,9 @@ import jax
 import pytest
 from browser import lab, page  # noqa: F401
 
+# Otherwise the first worker takes three quarters of a GPU, and leaves the others too little.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None
 )

@@ -36,13 +36,13 @@ def fit_series(series, method="gauss-newton"):
         return fit(decay_model(wb.Param(1.9)), data, **options)
 
     data = decay_data(series=series, samples=100, noise=0.01)
-    job(data[:64])
+    job(data[:600])  # So many compile the same code as the whole.
     return lambda: job(data)
 
 
 def fit_by_adam(series):
     data, model = decay_data(series=series, samples=100, noise=0.01), decay_model(wb.Param(1.9))
-    fit(model, data[:200], method="adam", max_steps=4)
+    fit(model, data[:600], method="adam", max_steps=4)
     return lambda: fit(model, data, method="adam", max_steps=4)
 
 

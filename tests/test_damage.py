@@ -8,15 +8,17 @@ import pickle
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_files import GRID, SMALL, assert_same
 
 import workbench as wb
-from workbench.runtime.storage import container
+from workbench.runtime.storage import container, disk
 
 
 def assert_refused(path, content, message=""):
@@ -81,6 +83,47 @@ for path in pathlib.Path().iterdir():
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path
     )
     assert done.stdout.count(f"claims {HUGE:,} bytes") == len(CLAIMS), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        ("F8_E4M3FNUZ", 900),
+        ("F8_E5M2FNUZ", 900),
+        ("F6_E2M3", 1200),
+        ("F6_E3M2", 1200),
+        ("F4", 1800),
+    ],
+)
+def test_a_valid_dtype_that_cannot_be_loaded_is_unsupported_and_not_damage(code, count, path):
+    path.write_bytes(foreign({"a": {"dtype": code, "shape": [count], "data_offsets": [0, 900]}}))
+    assert safetensors.deserialize(path.read_bytes())[0][1]["dtype"] == code
+    with pytest.raises(wb.WorkbenchError, match=f"{code}, which is unsupported") as refusal:
+        wb.load(path)
+    assert not isinstance(refusal.value, wb.CorruptFileError)
+    assert list(wb.verify(path).unchecked) == [path]
+    assert_refused(path, path.read_bytes()[:-1], "cut short")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fcntl")
+def test_macos_is_told_to_empty_the_drives_cache(path, monkeypatch):
+    flushed, failures = [], []
+
+    def fcntl(descriptor, command):
+        flushed.append((os.fstat(descriptor).st_ino, command))
+        if failures:
+            raise OSError(failures[0], os.strerror(failures[0]))
+
+    monkeypatch.setattr(disk, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setitem(sys.modules, "fcntl", SimpleNamespace(fcntl=fcntl, F_FULLFSYNC=51))
+    wb.save(path, SMALL)
+    assert flushed == [(path.stat().st_ino, 51), (path.parent.stat().st_ino, 51)]
+    failures.append(errno.ENOTSUP)
+    wb.save(path, SMALL)
+    failures[0] = errno.EIO
+    with pytest.raises(wb.WorkbenchError, match="Cannot write"):
+        wb.save(path, GRID)
+    assert_same(wb.load(path), SMALL)
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -21,8 +21,10 @@ from systems import decay_data, decay_model, drag_data, drag_model, fit
 
 import workbench as wb
 from workbench.files import RESULTS
+from workbench.runtime.fields import with_fields
 from workbench.runtime.storage import container
 
+SAVED = Path(__file__).parent / "saved"
 FORMAT_1 = Path(__file__).parent / "format_1"
 GRID = np.arange(24.0).reshape(2, 3, 4)
 SMALL = {"mean": np.float32([1, 2, 3]), "nested": {"count": 7, "mask": np.array([True, False])}}
@@ -275,8 +277,28 @@ def test_the_other_results_of_format_1_open_whole():
     assert found["throughput"].solution.failures == [found["failure"]]
 
 
+def test_a_saved_experiment_opens_whole():
+    """It is a fit of x' = -k x to two doses of 1 and 2, with k = 0.5 and a sigma of 0.1."""
+    like = wb.UDE(
+        lambda t, y, u, p: {"x": -p.k * y.x},
+        ["x"],
+        {"k": wb.Param(1, prior=(0, 1))},
+        initial={"x": 0},
+        jump=lambda t, y, u, p: {"x": y.x + u.dose},
+    )
+    result, data, forecast = wb.load(SAVED / "experiment.safetensors", like=like)
+    assert (result.model.t0, result.model.params["k"].prior) == (0, (0.5, 2))
+    assert result.log_likelihood == pytest.approx(-4 * np.log(0.1 * np.sqrt(2 * np.pi)), rel=1e-4)
+    assert data.events["dose"].values.tolist() == [1, 2]
+    low, high = forecast.band("x", noise=True)
+    assert (low + high) / 2 == pytest.approx(np.exp(-3) + 2 * np.exp(-1.75), rel=1e-3)
+    assert forecast.scores["x"][0] < 1e-4
+
+
 def test_each_kind_of_result_has_a_file_that_must_go_on_opening():
-    contents = json.dumps([container.read(path)[1] for path in FORMAT_1.iterdir()])
+    contents = json.dumps(
+        [container.read(path)[1] for path in [*FORMAT_1.iterdir(), *SAVED.iterdir()]]
+    )
     assert set(re.findall(r'"result": "(\w+)"', contents)) >= RESULTS.keys()
 
 
@@ -314,3 +336,10 @@ def test_2000_files_saved_during_training_all_load_equal(tmp_path):
     for step, expected in enumerate(states):
         assert_same(wb.load(tmp_path / f"{step}.safetensors", like=state), expected)
     assert len(wb.verify(tmp_path).good) == 2000
+
+
+def test_a_static_field_can_be_set_on_a_copy():
+    """It fails if Equinox moves its fields to where `object.__setattr__` does not reach."""
+    network = wb.Neural("x", seed=1)
+    changed = with_fields(network, seed=2)
+    assert (network.seed, jax.tree.map(lambda leaf: leaf, changed).seed) == (1, 2)

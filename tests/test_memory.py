@@ -1,17 +1,31 @@
 """The budget: where it comes from, and what jobs do about it."""
 
+import functools
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import tifffile
 from systems import decay_data, decay_model, drag_data, drag_model, fit
 
 import workbench as wb
-from workbench.runtime import limits
-from workbench.runtime.memory import COMPILER_BYTES, Budget, parse_limit, resident_bytes
+from workbench.runtime import cgroups, lbfgs, limits, memory
+from workbench.runtime.memory import (
+    COMPILER_BYTES,
+    Budget,
+    Bytes,
+    narrowing,
+    parse_limit,
+    resident_bytes,
+)
+from workbench.runtime.reservation import reserve
+from workbench.sphere import products
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 
@@ -57,8 +71,8 @@ def test_the_budget_follows_the_cgroup(group, files, tmp_path, monkeypatch):
     for name, content in (files | {"groups": group}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(limits, "_PROCESS_CGROUPS", tmp_path / "groups")
-    monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "PROCESS_CGROUPS", tmp_path / "groups")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     assert Budget.now().size == 500e6 - COMPILER_BYTES
     with pytest.raises(wb.MemoryLimitError, match="300 MB is free under the cgroup's limit"):
         wb.sphere.Kernel(range(100)).tensor(lambda theta, phi: 1.0)
@@ -73,6 +87,198 @@ def test_the_budget_follows_slurm_unless_a_limit_overrides_it(monkeypatch):
         Budget.now("2GB").require(1e9, "A job")
 
 
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    """A pretended 8 GB card, the second that is visible, on a host with 1 GB to spare."""
+
+    class Card:
+        device_kind, local_hardware_id = "Mock GPU", 1
+
+        def __init__(self, pool=0, used=0, says="8000"):
+            self.memory_stats = lambda: {
+                "bytes_limit": 6e9,
+                "bytes_in_use": used,
+                "pool_bytes": pool,
+            }
+            program = tmp_path / "nvidia-smi"
+            program.write_text(f'#!/bin/sh\n[ "$1" = --id=5 ] && echo "{says}"\n')
+            program.chmod(0o700)
+            monkeypatch.setattr(limits, "current_device", lambda: self)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr(memory, "host_rooms", lambda: [(1e9 + COMPILER_BYTES, "a small host")])
+    return Card
+
+
+@linux
+@pytest.mark.parametrize(
+    ("state", "free"),
+    [
+        ({}, 6e9),
+        ({"says": "1000"}, 1000 * 2**20),
+        ({"pool": 2e9, "used": 5e8, "says": "1000"}, 15e8 + 1000 * 2**20),
+        ({"pool": 6e9, "used": 5e8, "says": "0"}, 55e8),
+        ({"says": "[N/A]"}, 6e9),
+    ],
+    ids=["alone", "shared", "shared, with a pool", "preallocated", "no answer"],
+)
+def test_a_cards_budget_leaves_out_what_other_processes_hold(state, free, card):
+    card(**state)
+    assert Budget.now().size == free
+
+
+@linux
+def test_a_card_and_its_host_are_each_charged_their_own(card):
+    card()
+    Budget.now().require(Bytes(host=9e8, device=55e8), "A job")
+    with pytest.raises(wb.MemoryLimitError, match=r"about 2(\.0)? GB.*a small host"):
+        Budget.now().require(Bytes(host=2e9), "A job")
+    with pytest.raises(wb.MemoryLimitError, match=r"about 7(\.0)? GB.*Mock GPU"):
+        Budget.now().require(7e9, "A job")
+    with pytest.raises(wb.MemoryLimitError, match='"300MB" would fit'):
+        Budget.now("100MB").require(Bytes(host=3e8, device=2e8), "A job")
+
+
+def test_on_a_cpu_the_host_and_the_device_share_one_room():
+    with pytest.raises(wb.MemoryLimitError, match='"110MB" would fit'):
+        Budget.of_host("100MB").require(Bytes(host=6e7, device=5e7), "A job")
+
+
+def suggested(refusal):
+    return re.search('memory_limit="(.*)" would fit', str(refusal))[1]
+
+
+def test_a_chunk_is_narrowed_only_as_far_as_need_be_and_not_at_a_suggested_limit():
+    def chunk(limit):
+        return Budget.now(limit).chunk(lambda size: 1e8 + 1e6 * size, 48, "A job")
+
+    with pytest.raises(wb.MemoryLimitError) as refusal:
+        chunk("100MB")
+    limits = [suggested(refusal.value), "148MB", "147MB", "101MB"]
+    assert [chunk(limit) for limit in limits] == [48, 48, 32, 1]
+
+
+def exhaust():
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+
+
+def test_work_that_runs_out_of_memory_is_narrowed_and_at_last_refused():
+    assert narrowing(lambda size: exhaust() if size > 10 else size, 48, "A job") == 8
+    with pytest.raises(wb.MemoryLimitError, match=r"A job ran out of memory.*Do less"):
+        narrowing(lambda size: exhaust(), 48, "A job", "Do less.")
+    with pytest.raises(ValueError, match="invalid literal"):
+        narrowing(lambda size: int("another fault"), 48, "A job")
+
+
+def field(t, winding=0):
+    if winding:
+        return lambda theta, phi: jnp.exp(t * jnp.sin(theta) * jnp.cos(winding * phi))
+    return lambda theta, phi: jnp.exp(t * jnp.cos(theta))
+
+
+METHODS = {
+    "tensor": lambda kernel, t: kernel.tensor(field(t)).sum(),
+    "rows": lambda kernel, t: kernel.tensor(field(t, 1)).sum(),
+    "blocks": lambda kernel, t: next(kernel.blocks(field(t, 1)))[1].sum(),
+    "entries": lambda kernel, t: kernel.entries(field(t), np.zeros((50_000, 4), int)).sum(),
+    "contract": lambda kernel, t: kernel.contract(field(t), np.ones(25), None, None, None).sum(),
+}
+TRANSFORMATIONS = {
+    "plain": lambda f: f(1.0),
+    "grad": lambda f: jax.grad(f)(1.0),
+    "grad of jit": lambda f: jax.grad(jax.jit(f))(1.0),
+    "jit of grad": lambda f: jax.jit(jax.grad(f))(1.0),
+    "vmap of grad": lambda f: jax.vmap(jax.grad(f))(np.ones(3)),
+    "jacfwd": lambda f: jax.jacfwd(lambda t: f(t.mean()))(np.ones(3)),
+}
+
+
+@pytest.mark.parametrize(
+    ("method", "transformation", "limit"),
+    [
+        *(("tensor", name, "1MB") for name in TRANSFORMATIONS),
+        ("rows", "vmap of grad", "2MB"),
+        ("blocks", "vmap of grad", "2MB"),
+        ("entries", "grad", "1MB"),
+        ("contract", "grad", "200kB"),
+    ],
+)
+def test_a_kernel_runs_at_the_limit_that_its_refusal_names(method, transformation, limit):
+    def run(limit):
+        kernel = wb.sphere.Kernel(*wb.sphere.first(25), real=True, memory_limit=limit)
+        return TRANSFORMATIONS[transformation](lambda t: METHODS[method](kernel, t))
+
+    with pytest.raises(wb.MemoryLimitError) as refusal:
+        run(limit)
+    assert np.isfinite(run(suggested(refusal.value))).all()
+
+
+def test_a_refusal_names_no_limit_while_the_rest_of_the_job_is_unknown(tmp_path):
+    tifffile.imwrite(path := tmp_path / "image.tif", np.ones((64, 64), np.uint16))
+    with pytest.raises(wb.MemoryLimitError, match=r"^Reading .* 1(\.0)? kB\.$"):
+        wb.deconvolve(path, np.ones((3, 3)), memory_limit="1kB")
+    with pytest.raises(wb.MemoryLimitError, match=r"^Evaluating the weight.*network\.$"):
+        wb.sphere.Kernel(range(9), memory_limit="1kB").tensor(field(1.0))
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_deconvolution_is_not_cut_down_at_the_limit_that_its_refusal_names(resumed, path):
+    image, psf, _ = wb.imaging.phantom((64, 64))
+    run = functools.partial(wb.deconvolve, image, psf, tolerance=0, max_steps=9, progress=False)
+    if resumed:
+        run(checkpoint=path, max_steps=3)
+    with pytest.raises(wb.MemoryLimitError, match="more memory" if resumed else "Crop") as refusal:
+        run(checkpoint=path, memory_limit="900kB" if resumed else "100kB")
+    found = run(checkpoint=path, memory_limit=suggested(refusal.value))
+    np.testing.assert_array_equal(found.image, run().image)
+
+
+def test_a_deconvolution_goes_on_with_fewer_pairs_when_memory_runs_out(monkeypatch):
+    def update(pairs, learned, *rest):
+        found = original(pairs, learned, *rest)
+        return exhaust() if len(pairs.weights) > most and learned > 1 else found
+
+    image, psf, truth = wb.imaging.phantom((64, 64))
+    original, most = lbfgs._update_in_place, 2
+    monkeypatch.setattr(lbfgs, "_update_in_place", update)
+    found = wb.deconvolve(image, psf, progress=False)
+    assert np.linalg.norm(found.image - truth) < 0.85 * np.linalg.norm(image - truth)
+    most = 0
+    with pytest.raises(wb.MemoryLimitError, match=r"ran out of memory.*Crop"):
+        wb.deconvolve(image, psf, progress=False)
+
+
+def test_a_kernel_takes_fewer_entries_at_once_when_memory_runs_out(monkeypatch):
+    entries = products.entries
+    monkeypatch.setattr(products, "entries", lambda *x: exhaust() if x[-1] > 2 else entries(*x))
+    indices = np.moveaxis(np.indices((3, 3)), 0, -1)
+    found = wb.sphere.Kernel(range(3), legs=2).entries(lambda theta: 1.0, indices)
+    np.testing.assert_allclose(found, np.eye(3), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("transformation", "load"),
+    list(zip(TRANSFORMATIONS, [(1, 0), (1, 1), (1, 1), (1, 1), (3, 1), (3, 1)], strict=True)),
+)
+def test_a_reservation_is_first_asked_for_the_whole_load(transformation, load):
+    """It fails if JAX changes how a primitive's rules are registered or called."""
+    asked, run = [], TRANSFORMATIONS[transformation]
+    found = run(lambda t: 2 * reserve(jnp.asarray(t), asked.append))
+    np.testing.assert_allclose(found, run(lambda t: 2 * t))
+    assert asked[0] == load
+
+
+def test_loading_arrays_starts_no_backend(path):
+    wb.save(path, np.arange(3))
+    script = f"import workbench as wb; print(wb.load({str(path)!r}, memory_limit='1MB'))"
+    broken = os.environ | {"JAX_PLATFORMS": "absent"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=broken
+    )
+    assert done.stdout == "[0 1 2]\n", done.stderr
+
+
 @linux
 def test_under_ulimit_v_a_job_runs_or_is_refused_and_is_never_killed():
     script = """
@@ -80,9 +286,9 @@ import resource, jax, jax.numpy as jnp, psutil, workbench as wb
 from workbench.runtime.devices import thread_count
 jax.config.update("jax_enable_x64", True)
 jax.devices()
-limit = psutil.Process().memory_info().vms + int(900e6 + 75e6 * (thread_count() + 2))
+limit = psutil.Process().memory_info().vms + int(2e9 + 75e6 * (thread_count() + 2))
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-for D in (64, 96):
+for D in (64, 128):
     kernel = wb.sphere.Kernel(range(1, D + 1))
     try:
         print(jax.grad(lambda t: kernel.tensor(lambda a, b: jnp.exp(t * jnp.cos(a))).sum())(1.5))
@@ -129,8 +335,8 @@ def measure(job, size):
 
 # The two sizes of a job need about 130 MB and ten times that.
 SIZES = {
-    "fit_series": [13_000, 150_000],
-    "fit_by_adam": [15_000, 170_000],
+    "fit_series": [25_000, 150_000],
+    "fit_by_adam": [30_000, 170_000],
     "solve": [100_000, 1_800_000],
     "tensor": [70, 127],
     "tensor_gradient": [68, 127],

@@ -1,24 +1,43 @@
 """Compile functions of models, and forget the models that are no longer in use."""
 
 import functools
-import hashlib
-import re
+import math
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from workbench.runtime.tracers import is_traced
+from workbench.runtime.devices import (
+    current_device,
+    current_devices,
+    in_thread,
+    working_dtype,
+)
 
-# For loops of small arrays, XLA's older CPU emitters compile in half the time and run as fast.
-_WISHES: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+# With these, loops of small arrays compile in less than half the time and run no slower. Each call
+# stays on one core, since threads share out the calls.
+_WISHES: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "xla_backend_optimization_level": 1,
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    },
+}
 _KEPT = 12
-# A GPU would keep ten bits in the user's own matrix products, and solvers would chase the noise.
+# JAX 0.10 divides a batch of factorisations among XLA's threads, and waits for them in one of those
+# threads. With as many such calls at once as there are threads, they deadlock.
+_LAPACK = threading.Lock()
+# By default a GPU multiplies the user's matrices in TF32, whose noise shortens a solver's steps.
 _full_precision = functools.partial(jax.default_matmul_precision, "highest")
 
 
@@ -58,7 +77,7 @@ def recent_jit(
 
         of_arrays.__name__ = function.__name__
         donated = range(key[0].children()[0].num_leaves * consumes_first)
-        options = _options() if quick else None
+        options = _options(current_device().platform) if quick else None
         return jax.jit(of_arrays, donate_argnums=tuple(donated), compiler_options=options)
 
     @functools.wraps(function)
@@ -74,42 +93,97 @@ def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return recent_jit(function, quick=True)
 
 
-def split_jit(in_axes: tuple[Any, ...], out_axes: tuple[int, ...]) -> Callable[..., Any]:
-    """`quick_jit` for `function(model, *arrays)`, with each array cut along an axis by device.
+def split_jit(in_axes: tuple[Any, ...], out_axes: Any) -> Callable[..., Any]:
+    """`quick_jit` for `function(static, *arrays)`, with each array cut along an axis by device.
 
-    Call the result as `kernel(Flat.of(model), devices)(*arrays)`.
+    Call the result as `kernel(static, shapes)(*arrays)`, with arrays from `upload`. `shapes` is any
+    key that changes with the shapes of the arrays. A third argument says whether it `factorises`.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.lru_cache(_KEPT)
-        def variant(key: Any, devices: tuple[Any, ...]) -> Any:
-            def of_arrays(model: list[Any], *arrays: Any) -> Any:
+        def variant(static: Any, devices: tuple[Any, ...]) -> Callable[[Any, bool], Compiled]:
+            def of_arrays(*arrays: Any) -> Any:
                 with _full_precision():
-                    return function(Flat(key, model).tree(), *arrays)
+                    return function(static, *arrays)
 
             of_arrays.__name__ = function.__name__
-            if len(devices) == 1:
-                return jax.jit(of_arrays, compiler_options=_options())
-            given = tuple(NamedSharding(_mesh(devices), _spec(x)) for x in (None, *in_axes))
-            split = on_devices(of_arrays, devices, (None, *in_axes), out_axes)
-            return _Placing(jax.jit(split, compiler_options=_options()), given)
+            split = on_devices(of_arrays, devices, in_axes, out_axes) if devices[1:] else of_arrays
+            on_cpu = devices[0].platform == "cpu"
+            jitted = jax.jit(split, compiler_options=_options(devices[0].platform))
+            return functools.cache(
+                lambda shapes, factorises: Compiled(jitted, factorises and on_cpu)
+            )
 
-        return lambda model, devices: functools.partial(variant(model.key, devices), model.arrays)
+        def kernel(static: Any, shapes: Any, factorises: bool = False) -> Compiled:
+            return variant(static, current_devices())((shapes, working_dtype()), factorises)
+
+        return kernel
 
     return decorate
 
 
-class _Placing(NamedTuple):
-    """With several processes, `jit` will not share out a NumPy array itself."""
+class Compiled:
+    """A jitted function for one set of shapes. Concurrent threads compile it only once."""
 
-    compiled: Any
-    shardings: tuple[NamedSharding, ...]
+    def __init__(self, jitted: Any, uses_lapack: bool) -> None:
+        self._jitted, self._first_call, self.ready = jitted, threading.Lock(), False
+        self._uses_lapack = uses_lapack
 
     def __call__(self, *arrays: Any) -> Any:
-        return self.compiled(*jax.device_put(arrays, self.shardings))
+        if self.ready:
+            return self._run(*arrays)
+        with self._first_call:
+            result = self._run(*arrays)
+            self.ready = True
+            return result
 
-    def lower(self, *arrays: Any) -> Any:
-        return self.compiled.lower(*jax.device_put(arrays, self.shardings))
+    def _run(self, *arrays: Any) -> Any:
+        if not self._uses_lapack:
+            return self._jitted(*arrays)
+        with _LAPACK:
+            return jax.block_until_ready(self._jitted(*arrays))
+
+    def compile_meanwhile(self, *arrays: Any) -> Any:
+        """Make a first call in another thread, and give the shapes of its result.
+
+        It is traced here, since tracing holds the GIL.
+        """
+        shapes = self._jitted.lower(*arrays).out_info
+        in_thread(functools.partial(self, *arrays))
+        return shapes
+
+
+def upload(arrays: Any, axis: int | None = None) -> Any:
+    """Put a tree of arrays on the present devices: whole on each, or cut along `axis`."""
+    devices = current_devices()
+    return jax.device_put(
+        arrays, NamedSharding(_mesh(devices), _spec(axis)) if devices[1:] else None
+    )
+
+
+def upload_rows(table: np.ndarray) -> Iterator[jax.Array]:
+    """Upload `table` once, and give each of its rows sharded along the first axis."""
+    if len(table) == 1:
+        yield upload(table[0], 0)
+        return
+    size = 16 ** math.ceil(math.log(len(table), 16))  # Each new size would compile.
+    padded = np.zeros((size, *table.shape[1:]), table.dtype)
+    padded[: len(table)] = table
+    whole, index = upload(padded, 1), _first_row(current_devices())
+    for _ in table:
+        row, index = _next_row(whole, index)
+        yield row
+
+
+@functools.cache
+def _first_row(devices: tuple[Any, ...]) -> jax.Array:
+    return upload(np.uint32(0))
+
+
+@quick_jit
+def _next_row(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.dynamic_index_in_dim(table, index, keepdims=False), index + 1
 
 
 def on_devices(
@@ -133,50 +207,45 @@ def _spec(axis: int | None) -> PartitionSpec:
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices")
 
 
-def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Trace `function` on its own first, and keep only the operations that reach its result.
+def keep_on_disk(folder: Path, most_bytes: int) -> None:
+    """Turn on JAX's compilation cache in `folder`.
 
-    A transformation then meets bare operations, which is several times quicker than meeting
-    `jax.numpy`'s functions under all the other transformations at once.
+    JAX writes an entry and then its access time. If it is killed in between, the entry may be cut
+    short, and every later write fails for want of that time. So such entries are removed.
+    """
+    for entry in folder.glob("*-cache"):
+        if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+            with suppress(OSError):
+                entry.unlink()
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", most_bytes)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Trace `function` to primitive operations before any transformation is applied.
+
+    That is several times quicker than tracing `jax.numpy`'s functions under nested transformations.
     """
 
     def call(*args: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        used, _ = dce_jaxpr(program.jaxpr, [True] * len(program.jaxpr.outvars), instantiate=True)
-        results = jax.core.eval_jaxpr(used, program.consts, *jax.tree.leaves(args))
+        results = jaxpr_as_fun(program)(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call
 
 
-def program_digest(program: ClosedJaxpr, *, portable: bool = False) -> str:
-    """Changes with what a traced function computes. If `portable`, alike in every process."""
-    text = re.sub(r" at 0x\w+", "", str(program)) if portable else str(program)
-    digest = hashlib.sha256(text.encode())
-    for constant in _constants(program):
-        is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return digest.hexdigest()
-
-
-def _constants(part: Any) -> Iterator[Any]:
-    """At any depth, since a function that is jitted inside another keeps its own."""
-    if isinstance(part, ClosedJaxpr):
-        yield from (constant for constant in part.consts if not is_traced(constant))
-    if isinstance(part, ClosedJaxpr | Jaxpr):
-        for equation in part.eqns:
-            yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
-            yield from _constants(tuple(equation.params.values()))
-    elif isinstance(part, tuple | list):
-        for item in part:
-            yield from _constants(item)
-
-
 @functools.cache
-def _options() -> dict[str, Any]:
-    """XLA's options come and go between versions, and it refuses any that it does not know."""
-    try:
-        jax.jit(lambda: None).lower().compile(_WISHES)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return _WISHES
+def _options(platform: str) -> dict[str, Any]:
+    """The options that this version of XLA knows, since it refuses any others."""
+    wishes = _WISHES.get(platform, {})
+
+    def known(options: dict[str, Any]) -> bool:
+        try:
+            jax.jit(lambda: None).lower().compile(options)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return wishes if known(wishes) else {name: x for name, x in wishes.items() if known({name: x})}

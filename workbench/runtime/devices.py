@@ -1,13 +1,21 @@
 """JAX's precision and device, and carrying both into other threads."""
 
 import contextvars
+import functools
+import math
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+import threadpoolctl
+
+from workbench.runtime import cgroups
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -16,6 +24,11 @@ Result = TypeVar("Result")
 ENABLE_FLOAT64 = 'jax.config.update("jax_enable_x64", True)'
 # Each thread holds a tile's working memory, and Python's share of the work limits the gain.
 _MOST_THREADS = 8
+
+# Threads are reused, since starting one can take a millisecond. The limit is never reached.
+_THREADS = ThreadPoolExecutor(1024, "workbench")
+_blas_lock, _blas_limit, _blas_users = threading.Lock(), ExitStack(), list[None]()
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def working_dtype() -> np.dtype:
@@ -60,7 +73,13 @@ def with_current_settings(function: Callable[Arguments, Result]) -> Callable[Arg
 
 def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(cores or 1, _most_threads())
+
+
+@functools.cache
+def _most_threads() -> int:
+    """The most threads to use. Those beyond a CPU quota would only wait and hold memory."""
+    return math.ceil(min([_MOST_THREADS, *cgroups.cpu_quotas()]))
 
 
 def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
@@ -69,5 +88,47 @@ def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item]) ->
     if threads <= 1:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(with_current_settings(function), items)
+    results = deque(Future[Result]() for _ in items)
+    waiting = deque(zip(items, results, strict=True))
+
+    def work() -> None:
+        with suppress(IndexError):  # Nothing is left.
+            while True:
+                item, result = waiting.popleft()
+                try:
+                    result.set_result(function(item))
+                except BaseException as error:
+                    result.set_exception(error)
+
+    workers = [in_thread(work) for _ in range(threads)]
+    try:
+        while results:
+            yield results.popleft().result()
+    finally:
+        waiting.clear()
+        wait(workers)
+
+
+def in_thread(work: Callable[[], Result]) -> Future[Result]:
+    """Start `work` in another thread, with this one's settings."""
+    return _THREADS.submit(with_current_settings(work))
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Limit BLAS to one thread, since its idle threads spin on the cores that XLA needs.
+
+    The limit applies to the whole process, so the first of several jobs sets it and the last lifts
+    it.
+    """
+    with _blas_lock:
+        if not _blas_users:
+            _blas_limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+        _blas_users.append(None)
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_users.pop()
+            if not _blas_users:
+                _blas_limit.close()

@@ -1,12 +1,14 @@
 """One description of a result, shown as text or as HTML."""
 
-from collections.abc import Iterable
+import re
 from html import escape
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 _LEFT = 'style="text-align:left;padding:2px 12px 2px 4px;line-height:1.5"'
+# What fits across a panel in a window of 1,100 px.
+_TABLE_CHARACTERS = 72
 
 
 class Summary(NamedTuple):
@@ -50,20 +52,32 @@ def byte_size(count: float) -> str:
 
 
 def as_table(frame: pd.DataFrame) -> str:
-    """HTML in which names stay text."""
+    """HTML in which names stay text. Columns that would not fit continue in a table below."""
 
-    def shown(x: Any) -> str:
-        if pd.isna(x):
-            return ""
-        if isinstance(x, float):  # A browser would break 1e-05 at its sign.
-            return f'<span style="white-space:nowrap">{x:.4g}</span>'
-        return escape(str(x))
+    def text(x: Any) -> str:
+        return "" if pd.isna(x) else f"{x:.4g}" if isinstance(x, float | complex) else str(x)
 
-    def row(tag: str, cells: Iterable[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag} {_LEFT}>{shown(x)}</{tag}>" for x in cells) + "</tr>"
+    def cell(tag: str, x: Any) -> str:
+        # A browser would break 1e-05 at its sign, and a path nowhere.
+        words = escape(text(x)).replace("/", "/<wbr>")
+        shown = f'<span style="white-space:nowrap">{words}</span>'
+        return f"<{tag} {_LEFT}>{shown if isinstance(x, float | complex) else words}</{tag}>"
 
-    rows = [row("th", frame.columns), *(row("td", x) for x in frame.itertuples(index=False))]
-    return _in_table("", "".join(rows))
+    def table(part: pd.DataFrame) -> str:
+        rows = [("th", part.columns), *(("td", x) for x in part.itertuples(index=False))]
+        cells = ("".join(cell(tag, x) for x in row) for tag, row in rows)
+        return _in_table("", "".join(f"<tr>{row}</tr>" for row in cells))
+
+    widths = [
+        2 + max(len(word) for x in (name, *column) for word in re.split("[ /]", text(x)))
+        for name, column in frame.items()
+    ]
+    parts = [[0] if widths else []]
+    for index in range(1, len(widths)):
+        if len(parts[-1]) > 1 and sum(widths[i] for i in [*parts[-1], index]) > _TABLE_CHARACTERS:
+            parts.append([0])
+        parts[-1].append(index)
+    return "".join(table(frame.iloc[:, part]) for part in parts)
 
 
 def _in_table(title: str, rows: str) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 from collections import Counter
 from importlib import metadata
@@ -11,6 +10,7 @@ import jax
 
 from workbench.runtime.devices import ENABLE_FLOAT64, thread_count, working_dtype
 from workbench.runtime.display import Summarised, Summary, byte_size
+from workbench.runtime.limits import nvidia_smi
 from workbench.runtime.memory import Budget
 
 _PACKAGES = ("workbench", "jax", "jaxlib", "equinox", "diffrax", "optax", "numpy")
@@ -42,23 +42,24 @@ def doctor() -> Report:
         "devices": ", ".join(f"{count} × {kind}" for kind, count in kinds.items()),
         "threads": str(thread_count()),
         "processes": f"{jax.process_count()}, of which this is number {jax.process_index()}",
-        "memory budget": f"{byte_size(budget.size)}, set by {budget.tightest}",
+        "memory budget": "; ".join(
+            f"{byte_size(free)}, set by {name}" for free, name in budget.rooms
+        ),
         "compilation cache": jax.config.values["jax_compilation_cache_dir"] or "in memory only",
     }
     return Report(facts | {"GPU": _why_no_gpu() if devices[0].platform == "cpu" else "in use"})
 
 
 def _why_no_gpu() -> str:
-    if not (program := shutil.which("nvidia-smi")):
+    try:
+        done = nvidia_smi("--query-gpu=name,driver_version", "--format=csv,noheader")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"nvidia-smi does not answer ({error}). The driver may need a reboot."
+    if done is None:
         return (
             "none found: there is no nvidia-smi. If this machine has an NVIDIA card, install its "
             "driver. In a container, pass the card in; on a cluster, ask the scheduler for one."
         )
-    query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    try:
-        done = subprocess.run(query, capture_output=True, text=True, timeout=20)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return f"nvidia-smi does not answer ({error}). The driver may need a reboot."
     if done.returncode or "," not in done.stdout:
         said = " ".join((done.stdout + done.stderr).split())
         return f"nvidia-smi finds no working card ({said}). Mend the driver, or ask for a GPU node."

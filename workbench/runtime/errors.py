@@ -1,4 +1,4 @@
-"""Every refusal and warning, and the wording they share."""
+"""All error and warning classes, and helpers for their messages."""
 
 import difflib
 import numbers
@@ -25,7 +25,7 @@ class CorruptFileError(WorkbenchError):
 
 
 class NewerFileError(CorruptFileError):
-    """A file is whole, but a later version wrote it."""
+    """A file is intact, but a later version wrote it."""
 
 
 class FileError(WorkbenchError, OSError):
@@ -41,7 +41,7 @@ class TeamError(WorkbenchError):
 
 
 class WorkbenchWarning(UserWarning):
-    """A job went on, but its result deserves a second look."""
+    """A job continued, but its result may not be what the user expects."""
 
 
 def listing(names: Iterable[Any], most: int = 12) -> str:

@@ -1,7 +1,8 @@
-"""What happens inside a step and matters to a watcher: warnings, compilation and memory."""
+"""Report warnings, compilation and memory estimates from inside a step to a watcher."""
 
 import functools
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ class Watcher(Protocol):
 
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_compilations: list[str] = []
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
@@ -51,7 +53,7 @@ def without_repeats(said: set[str]) -> Iterator[None]:
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """In place of showing them."""
+    """Collect warnings instead of showing them."""
     collector = _Collector()
     token = _watcher.set(collector)
     try:
@@ -90,15 +92,33 @@ def planned(estimate: int, budget: int) -> None:
         watcher.planned(estimate, budget)
 
 
+class Stopwatch:
+    """Counts the time during which no thread of this process is compiling. Read it often."""
+
+    def __init__(self) -> None:
+        _listen_to_jax()
+        self._seconds, self._last_read = 0.0, time.perf_counter()
+
+    def read(self) -> float:
+        now = time.perf_counter()
+        self._seconds += 0 if _compilations else now - self._last_read
+        self._last_read = now
+        return self._seconds
+
+
 @functools.cache
 def _listen_to_jax() -> None:
     def started(event: str, *_: Any, **__: Any) -> None:
-        if event.startswith(_COMPILE_EVENTS) and (watcher := _watcher.get()):
-            watcher.compile_started()
+        if event.startswith(_COMPILE_EVENTS):
+            _compilations.append(event)
+            if watcher := _watcher.get():
+                watcher.compile_started()
 
     def ended(event: str, *_: Any, **__: Any) -> None:
-        if event.startswith(_COMPILE_EVENTS) and (watcher := _watcher.get()):
-            watcher.compile_ended()
+        if event in _compilations:
+            _compilations.remove(event)
+            if watcher := _watcher.get():
+                watcher.compile_ended()
 
     jax.monitoring.register_scalar_listener(started)
     jax.monitoring.register_event_time_span_listener(ended)

@@ -1,32 +1,60 @@
 """Every limit on this process's memory, each as the bytes that it still leaves."""
 
+import functools
 import os
+import re
+import shutil
+import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import psutil
 
+from workbench.runtime import cgroups
 from workbench.runtime.devices import current_device, thread_count
 
-_PROCESS_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Each thread that XLA has yet to start maps a stack and a malloc arena, which hold next to nothing.
 _MAPPED_PER_THREAD = 75e6
+# nvidia-smi can take longer than a small job, so its answer is kept for this long.
+_CARD_SECONDS = 10
 
 Room = tuple[float, str]
 
 
-def rooms() -> Iterator[Room]:
-    # First, since starting JAX's backend takes a gigabyte of address space.
-    yield from _device()
-    yield from host_rooms()
+def device_room() -> Room | None:
+    """The device's free memory, or None if it has none of its own. It starts JAX's backend."""
+    device = current_device()
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        return None
+    name = f"the memory of {device.device_kind}"
+    limit, used = stats["bytes_limit"], stats["bytes_in_use"]
+    # JAX's limit ignores other processes. Its pool is its own, but can grow only into what is free.
+    if (pool := stats.get("pool_bytes", used)) < limit:
+        free = _free_on_card(device, pool, time.monotonic() // _CARD_SECONDS)
+        if free is not None and pool + free < limit:
+            return pool + free - used, f"{name}, less what other processes hold"
+    return limit - used, name
+
+
+def nvidia_smi(*arguments: str) -> subprocess.CompletedProcess[str] | None:
+    """The output of nvidia-smi, or None if it is not installed."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return None
+    return subprocess.run([program, *arguments], capture_output=True, text=True, timeout=20)
 
 
 def host_rooms() -> Iterator[Room]:
-    yield psutil.virtual_memory().available, "the machine's free memory"
-    yield from _cgroups()
-    held = psutil.Process().memory_info()
-    yield from _slurm(held.rss)
+    tasks, held = _tasks_on_node(), psutil.Process().memory_info()
+    shared = f", shared by {tasks} tasks" * (tasks > 1)
+    yield psutil.virtual_memory().available / tasks, f"the machine's free memory{shared}"
+    for free in cgroups.free_memory():
+        yield free / tasks, f"the cgroup's limit{shared}"
+    if allocated := _slurm():
+        yield allocated / tasks - held.rss, f"Slurm's limit{shared}"
     if sys.platform == "linux":
         import resource
 
@@ -41,55 +69,35 @@ def host_rooms() -> Iterator[Room]:
                 yield limit - used, name
 
 
-def _device() -> Iterator[Room]:
-    device = current_device()
-    stats = device.memory_stats() or {}
-    if "bytes_limit" in stats:
-        yield stats["bytes_limit"] - stats["bytes_in_use"], f"the memory of {device.device_kind}"
-
-
-def _cgroups() -> Iterator[Room]:
-    """A group is held to its own limit, and to that of each group above it."""
-    for line in _read(_PROCESS_CGROUPS).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            root, limit_files, usage_file = _CGROUP_ROOT, ["max", "high"], "current"
-        elif "memory" in controllers.split(","):
-            root, limit_files = _CGROUP_ROOT / "memory", ["limit_in_bytes"]
-            usage_file = "usage_in_bytes"
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (root / path for path in [own, *own.parents]):
-            limits = [int(x) for f in limit_files if (x := _read(folder / f"memory.{f}")).isdigit()]
-            if limits:
-                used = int(_read(folder / f"memory.{usage_file}") or 0) - _file_cache(folder)
-                yield min(limits) - used, "the cgroup's limit"
-
-
-def _file_cache(folder: Path) -> int:
-    """It counts as used, but the kernel drops it before it kills anything."""
-    stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-    return sum(
-        int(stats.get(f"total_{name}", stats.get(name, 0)))
-        for name in ("active_file", "inactive_file")
-    )
-
-
-def _slurm(resident: int) -> Iterator[Room]:
-    """Slurm may enforce its limit by polling, with no cgroup."""
-
-    def number(name: str) -> int:
-        value = os.environ.get(f"SLURM_{name}", "")
-        return int(value) if value.isdigit() else 0
-
-    per_cpu = number("MEM_PER_CPU") * (number("CPUS_ON_NODE") or 1)
-    if mebibytes := number("MEM_PER_NODE") or per_cpu:
-        yield mebibytes * 2**20 - resident, "Slurm's limit"
-
-
-def _read(path: Path) -> str:
+@functools.lru_cache(1)
+def _free_on_card(device: Any, pool: int, period: float) -> int | None:
+    """The GPU's free bytes, or None if unknown. Cached until `pool` or `period` changes."""
+    # CUDA numbers only the visible cards, and nvidia-smi all of them.
+    visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.local_hardware_id
+    card = visible.split(",")[index].strip() if visible else index
     try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+        done = nvidia_smi(
+            f"--id={card}", "--query-gpu=memory.free", "--format=csv,noheader,nounits"
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return int(done.stdout) * 2**20 if done and done.stdout.strip().isdigit() else None
+
+
+def _slurm() -> int:
+    """Slurm's limit on this node in bytes, or 0. Slurm may enforce it without a cgroup."""
+    per_cpu = _number("SLURM_MEM_PER_CPU") * (_number("SLURM_CPUS_ON_NODE") or 1)
+    return (_number("SLURM_MEM_PER_NODE") or per_cpu) * 2**20
+
+
+def _tasks_on_node() -> int:
+    """How many processes srun or mpirun started here. A batch script itself is only one."""
+    listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(tasks) for tasks, nodes in listed for _ in range(int(nodes or 1))]  # "4(x2),3"
+    here = by_node[_number("SLURM_NODEID") :][:1]
+    return max(1, *here, _number("OMPI_COMM_WORLD_LOCAL_SIZE"), _number("MPI_LOCALNRANKS"))
+
+
+def _number(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdigit() else 0

@@ -12,21 +12,22 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
+import jax
 import psutil
 
 from workbench.runtime import events
 from workbench.runtime.devices import current_devices
 from workbench.runtime.display import byte_size
 from workbench.runtime.errors import MemoryLimitError, WorkbenchError
-from workbench.runtime.limits import host_rooms, rooms
+from workbench.runtime.limits import Room, device_room, host_rooms
 
 MemoryLimit: TypeAlias = str | float | None
 Result = TypeVar("Result")
 
 COMPILER_BYTES = 200e6
-"""What XLA takes to compile a job. Estimates leave it out, since a second run takes none."""
+"""The memory that XLA takes to compile a job. Estimates leave it out, as a second run does."""
 
 _SAMPLE_SECONDS = 0.005
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", re.IGNORECASE)
@@ -53,7 +54,7 @@ def release_unused() -> None:
 
 
 def measured(work: Callable[[], Result]) -> tuple[Result, int]:
-    """What `work` returns, and the most that it added to the resident memory."""
+    """Return the result of `work`, and the peak rise in resident memory while it ran."""
     release_unused()
     before, finished = resident_bytes(), threading.Event()
     samples = [before]
@@ -71,53 +72,124 @@ def measured(work: Callable[[], Result]) -> tuple[Result, int]:
         sampler.join()
 
 
+class Bytes(NamedTuple):
+    """What a job needs of each memory. On a CPU the two add up, since they are the same."""
+
+    host: float = 0
+    device: float = 0
+
+
+Need: TypeAlias = Bytes | float
+"""A plain number counts as the device's."""
+
+
 @dataclass(frozen=True)
 class Budget:
     limit: int | None
-    """The user's `memory_limit`, which overrides what is free."""
-    free: int
-    tightest: str
-    """What it is that leaves no more than `free`."""
+    """The user's `memory_limit`, which overrides what is free, in each memory."""
+    rooms: tuple[Room, ...]
+    """What is free, and under which limit: on the device if it has its own, then on the host."""
 
     @classmethod
     def now(cls, memory_limit: MemoryLimit = None) -> "Budget":
         limit = parse_limit(memory_limit)
-        free, tightest = min(rooms())
-        return cls(limit, max(int(free - COMPILER_BYTES), 0), tightest)
+        device = device_room()  # First, since starting JAX takes a gigabyte of address space.
+        host = _host_room(less=COMPILER_BYTES)
+        return cls(limit, (host,) if device is None else (device, host))
 
     @classmethod
-    def of_host(cls) -> "Budget":
+    def of_host(cls, memory_limit: MemoryLimit = None) -> "Budget":
         """For work that JAX has no part in. It starts no backend."""
-        free, tightest = min(host_rooms())
-        return cls(None, max(int(free), 0), tightest)
+        return cls(parse_limit(memory_limit), (_host_room(less=0),))
 
     @property
     def size(self) -> int:
-        return self.free if self.limit is None else self.limit
+        """The bytes that JAX's arrays may take."""
+        return int(self.rooms[0][0]) if self.limit is None else self.limit
 
-    def require(self, needed: float, what: str, fix: str = "") -> None:
-        """Refuse a job that needs more than the budget. Otherwise, show a panel the estimate."""
-        needed = float(needed)
-        needs = f"{what} needs about {byte_size(needed)}"
-        free = f"{byte_size(self.free)} is free under {self.tightest}"
-        if needed > self.size:
-            have = free if self.limit is None else f"memory_limit is {byte_size(self.limit)}"
-            enough = f'memory_limit="{_at_least(needed)}" would fit.' * (needed <= self.free)
-            raise MemoryLimitError(" ".join(filter(None, [f"{needs}, and {have}.", fix, enough])))
-        if needed > self.free:
-            events.warn(f"{needs}. memory_limit allows that, but only {free}.")
-        events.planned(int(needed), self.size)
+    @property
+    def unlimited(self) -> "Budget":
+        """The budget of what is free, whatever the user's limit."""
+        return Budget(None, self.rooms)
 
-    def chunk(self, needed: Callable[[int], float], most: int, what: str, fix: str = "") -> int:
-        """The largest chunk that fits, given the bytes that the job needs with each size.
+    def fits(self, needed: Need) -> bool:
+        pairs = zip(self._shares(needed), self.rooms, strict=True)
+        return all(share <= (self.limit or room) for share, (room, _) in pairs)
+
+    def require(self, needed: Need, what: str, fix: str = "", ample: Need | None = None) -> None:
+        """Refuse a job that needs more than the budget. Otherwise, show a panel the estimate.
+
+        A refusal names a limit that would fit `ample`, which is `needed` by default. If more of the
+        job is yet to be estimated, `ample=math.inf` names none.
+        """
+        shares, ample = self._shares(needed), needed if ample is None else ample
+        for share, (room, name) in zip(shares, self.rooms, strict=True):
+            needs = f"{what} needs about {byte_size(share)}"
+            free = f"{byte_size(room)} is free under {name}"
+            if share > (self.limit or room):
+                have = free if self.limit is None else f"memory_limit is {byte_size(self.limit)}"
+                sentences = [f"{needs}, and {have}.", fix, self._suggestion(ample)]
+                raise MemoryLimitError(" ".join(filter(None, sentences)))
+            if share > room:
+                events.warn(f"{needs}. memory_limit allows that, but only {free}.")
+        events.planned(int(shares[0]), self.size)
+
+    def widest(self, needed: Callable[[int], Need], most: int) -> int:
+        """The largest chunk that fits, given the bytes that the job needs with each size, or 1.
 
         It is `most` or a power of two, so that a little more or less free memory compiles nothing.
         """
-        size, room = max(most, 1), min(self.free, max(self.size - COMPILER_BYTES, self.size / 2))
-        while size > 1 and needed(size) > room:
-            size = 1 << (size - 1).bit_length() - 1
-        self.require(needed(size), what, fix)
+        size = max(most, 1)
+        while size > 1 and not self.fits(needed(size)):
+            size = _narrower(size)
         return size
+
+    def chunk(self, needed: Callable[[int], Need], most: int, what: str, fix: str = "") -> int:
+        """`widest`, or a refusal that names a limit at which the job would run at full speed."""
+        size, unlimited = self.widest(needed, most), self.unlimited.widest(needed, most)
+        self.require(needed(size), what, fix, ample=needed(unlimited))
+        return size
+
+    def _shares(self, needed: Need) -> tuple[float, ...]:
+        """The bytes needed from each memory, in the order of `rooms`."""
+        host, device = needed if isinstance(needed, Bytes) else (0, needed)
+        return (device + host,) if len(self.rooms) == 1 else (device, host)
+
+    def _suggestion(self, ample: Need) -> str:
+        if not self.unlimited.fits(ample):
+            return ""
+        return f'memory_limit="{_at_least(max(self._shares(ample)))}" would fit.'
+
+
+def narrowing(work: Callable[[int], Result], size: int, what: str, fix: str = "") -> Result:
+    """`work(size)`, tried again with a narrower chunk each time that memory runs out.
+
+    An estimate can be low, and another process can take memory at any time. It waits for the arrays
+    that `work` returns, since JAX may report the failure only then.
+    """
+    while True:
+        try:
+            return jax.block_until_ready(work(size))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            if size <= 1:
+                raise MemoryLimitError(
+                    f"{what} ran out of memory, even in its smallest pieces. Free some, as by "
+                    f"closing other notebooks that use the device. {fix}".rstrip()
+                ) from error
+        release_unused()  # Here, since the error's traceback held the failed work's arrays.
+        size = _narrower(size)
+
+
+def _narrower(size: int) -> int:
+    """The largest power of two below `size`."""
+    return 1 << (size - 1).bit_length() - 1
+
+
+def _host_room(less: float) -> Room:
+    free, tightest = min(host_rooms())
+    return max(int(free - less), 0), tightest
 
 
 def parse_limit(memory_limit: MemoryLimit) -> int | None:

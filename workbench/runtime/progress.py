@@ -4,7 +4,9 @@ Whoever drives a job ends it early by throwing `Stop` into it. The job answers b
 best result it has.
 """
 
+import math
 import sys
+import time
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -21,7 +23,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a job stands after one step."""
+    """Where a job stands after one step, or in the course of a long one."""
 
     step: int
     loss: float
@@ -32,6 +34,12 @@ class Progress:
     """The loss on held-out data, at the steps where it was measured."""
     model: Any = field(default=None, repr=False)
     """A snapshot that later steps leave unchanged."""
+    interim: bool = False
+    """Whether this only reports that long work goes on. It then repeats the last step's figures."""
+    this_pass: tuple[float, float] | None = None
+    """In a long step, the share of its present pass that is done, and the seconds left of it."""
+    estimates: Any = field(default=None, repr=False, compare=False)
+    """What a panel draws beside the model. It may be large, so a callback does not get it."""
 
 
 Job: TypeAlias = Generator[Progress, None, Result]
@@ -51,6 +59,25 @@ def drive(job: Job[Result], proceed: Callable[[Progress], bool]) -> Result:
             except StopIteration as finished:
                 return finished.value
             going = proceed(progress)
+    finally:
+        job.close()
+
+
+def time_limited(job: Job[Result], seconds: float | None) -> Job[Result]:
+    """Stop `job` at its first record after it has worked for so long. Pauses do not count."""
+    left, stopping = math.inf if seconds is None else seconds, False
+    try:
+        while True:
+            resumed = time.perf_counter()
+            progress = job.throw(Stop()) if stopping else next(job)
+            left -= time.perf_counter() - resumed
+            try:
+                yield progress
+                stopping = left <= 0
+            except Stop:
+                stopping = True
+    except StopIteration as finished:
+        return finished.value
     finally:
         job.close()
 
@@ -111,7 +138,7 @@ def run(
             bar.update()
         try:
             if callback is not None:
-                callback(progress)
+                callback(replace(progress, estimates=None))
         except StopIteration:
             return False
         signals.release(before_dying=job.close)

@@ -1,7 +1,7 @@
-"""The processes of a `jax.distributed` job, and the sums and samples that they exchange.
+"""The process group of a `jax.distributed` job, and the sums and samples that it exchanges.
 
-Every process must make the same calls in the same order. Each adds up the parts in the order of
-the ranks, so all hold the same bits and take the same decisions. Alone, nothing is sent or copied.
+Every process must make the same calls in the same order. Each adds the parts in order of rank, so
+all get identical bits and take the same decisions. A single process sends and copies nothing.
 """
 
 import io
@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from workbench.runtime.errors import TeamError, WorkbenchError
+from workbench.runtime.signals import reclaim_sigterm
 
 _FIRST_BYTES, _HEADER_BYTES = 2048, 8
 _SIGN = np.uint64(1 << 63)
@@ -41,6 +42,7 @@ class Team:
     @staticmethod
     def current() -> "Team":
         """All processes, unless `jax.default_device` ties this one to a device."""
+        reclaim_sigterm()  # Every job that may span processes begins here.
         if jax.default_device.value is not None:
             return ALONE
         return Team(jax.process_index(), jax.process_count())
@@ -50,7 +52,7 @@ class Team:
         return self.rank == 0
 
     def each(self, value: Any) -> list[np.ndarray]:
-        """Every process's array. Their shapes may differ."""
+        """Gather every process's array. Their shapes may differ."""
         if self.size == 1:
             return [np.asarray(value)]
         message = io.BytesIO()
@@ -73,7 +75,7 @@ class Team:
         return not self.any(not flag)
 
     def span(self, count: int) -> tuple[int, int]:
-        """With all processes' items in one row: where this one's begin, and how many there are."""
+        """Return the offset of this process's `count` items among everyone's, and the total."""
         counts = list(map(int, self.each(count)))
         return sum(counts[: self.rank]), sum(counts)
 
@@ -82,7 +84,7 @@ class Team:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def draw(self, rng: np.random.Generator, count: int, most: int) -> np.ndarray:
-        """Which of this process's `count` items are in a random `most` of everyone's."""
+        """Draw `most` of all processes' items at random, and return this process's."""
         first, total = self.span(count)
         drawn = rng.permutation(total)[:most] - first
         return drawn[(drawn >= 0) & (drawn < count)]
@@ -94,7 +96,7 @@ class Team:
         return Moments(float(mean), float(np.sqrt(squares / max(count, 1))))
 
     def median(self, values: np.ndarray) -> float:
-        """Zero if there are no values. Only histograms of them are sent."""
+        """The median over all processes, or 0 with no values. Only histograms are sent."""
         if self.size == 1 or not (count := int(self.sum(values.size))):
             return float(np.median(values)) if values.size else 0.0
         return (self._ranked(values, (count - 1) // 2) + self._ranked(values, count // 2)) / 2
@@ -105,7 +107,7 @@ class Team:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error in one process becomes an error in all, so that none waits for ever."""
+        """Raise an error in all processes if one has it, so that none waits for ever."""
         try:
             yield
         except TeamError:
@@ -119,7 +121,7 @@ class Team:
         self.each(0)
 
     def _ranked(self, values: np.ndarray, rank: int) -> float:
-        """Found a byte at a time, in integers that sort as the floats do."""
+        """The value of this rank, by radix selection on integers that sort as the floats do."""
         bits = np.ascontiguousarray(values, np.float64).ravel().view(np.uint64)
         keys, found = np.where(bits & _SIGN, ~bits, bits | _SIGN), 0
         for shift in range(56, -8, -8):
@@ -132,7 +134,7 @@ class Team:
         return float((key ^ _SIGN if key & _SIGN else ~key).view(np.float64))
 
     def _exchange(self, message: bytes, failed: bool = False) -> list[bytes]:
-        """Sizes are few, since each is compiled. Most messages fit in the first round."""
+        """All-gather messages, padded to a few sizes since each size is compiled."""
         whole = (-len(message) if failed else len(message)).to_bytes(_HEADER_BYTES, signed=True)
         whole += message
         parts = _all_gather(whole, _FIRST_BYTES)

@@ -1,10 +1,10 @@
-"""Tell numbers from the stand-ins that JAX's transformations pass around."""
+"""Distinguish concrete arrays from JAX's tracers."""
 
 from typing import Any
 
-import equinox.internal as eqxi
 import jax
 import numpy as np
+from jax.custom_batching import custom_vmap
 
 
 def is_traced(tree: Any) -> bool:
@@ -13,4 +13,19 @@ def is_traced(tree: Any) -> bool:
 
 def being_compiled() -> bool:
     """Whether even work on plain numbers is traced here, as it is inside `jit`."""
-    return is_traced(eqxi.unvmap_any(np.False_))
+    return is_traced(jax.device_put(np.False_))
+
+
+@custom_vmap
+def any_member(condition: jax.Array) -> jax.Array:
+    """Whether `condition` holds for any member of the `vmap`s around this call.
+
+    On a condition of each member's own, a branch would run both ways, and a loop would copy all
+    that it carries at each turn.
+    """
+    return condition.any()
+
+
+@any_member.def_vmap
+def _any_of_batch(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return any_member(condition), False

@@ -1,15 +1,16 @@
-"""A job's state on disk, beside its result so far, so that the same call can go on from it."""
+"""Save a job's state with its result so far, so that the same call can resume."""
 
 import hashlib
 import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from workbench.runtime.errors import CorruptFileError, FileError, NewerFileError, WorkbenchError
 from workbench.runtime.events import warn
+from workbench.runtime.memory import MemoryLimit
 from workbench.runtime.storage import container, disk
 from workbench.runtime.storage.decoder import Decoder
 from workbench.runtime.storage.encoder import Encoder
@@ -25,14 +26,15 @@ class Checkpoint:
         self,
         path: Any,
         identity: Mapping[str, str],
-        code: Mapping[str, str],
+        code: Mapping[str, Sequence[str]],
         types: Mapping[str, type],
         team: Team = ALONE,
         either: Collection[str] = (),
     ) -> None:
         """`identity` maps a phrase, such as "other data", to what must be the same on resuming.
 
-        `code` is the same for digests of traced functions. `types` are the classes in the state.
+        `code` is the same for traced functions, with any of several digests. The first is written.
+        `types` are the classes in the state.
         Of the phrases in `either`, those that the file has too are compared, and one must be.
         """
         self._team, self._either = team, either
@@ -48,26 +50,26 @@ class Checkpoint:
     def due(self) -> bool:
         return self._team.leads and time.perf_counter() >= self._next
 
-    def resume(self, like: Any = None) -> Any:
+    def resume(self, like: Any = None, memory_limit: MemoryLimit = None) -> Any:
         """The saved state, or None if there is no file."""
-        state = self._resumed(like) if self._team.leads else None
+        state = self._resumed(like, memory_limit) if self._team.leads else None
         self._team.each(0)  # The others wait, since a damaged file may just have been replaced.
         self._team.require_same(
             str(self.path.exists()),
             f"Only some processes see {self.path}. Keep it on a file system that all share.",
         )
-        return state if self._team.leads else self._resumed(like)
+        return state if self._team.leads else self._resumed(like, memory_limit)
 
-    def _resumed(self, like: Any) -> Any:
+    def _resumed(self, like: Any, memory_limit: MemoryLimit) -> Any:
         if not self.path.exists():
             return None
         try:
-            return self._read(self.path, like)
+            return self._read(self.path, like, memory_limit)
         except CorruptFileError as damage:
             if isinstance(damage, NewerFileError) or not self._previous.exists():
                 raise CorruptFileError(f"{damage} {_UNTOUCHED}") from None
             try:
-                state = self._read(self._previous, like)
+                state = self._read(self._previous, like, memory_limit)
             except WorkbenchError as second:
                 raise CorruptFileError(f"{damage} The one before is no help: {second}") from None
             aside = self.path.with_name(f"{self.path.name}.damaged")
@@ -84,7 +86,7 @@ class Checkpoint:
         started, encoder, apart = time.perf_counter(), Encoder(self._types), Encoder(self._types)
         contents = {
             "value": encoder.node(result),
-            "identity": self._identity | self._code,
+            "identity": self._identity | {phrase: x[0] for phrase, x in self._code.items()},
             "jax": jax.__version__,
             "resume": apart.node(state, "resume"),
         }
@@ -94,23 +96,24 @@ class Checkpoint:
             container.write(self.path, encoder.tensors | apart.tensors, contents)
             self._written = True
         except FileError as error:
-            if not self._written:  # Better now than after an hour.
+            if not self._written:  # Fail at the first save, not after an hour.
                 raise
             warn(f"{error} The job goes on, without this checkpoint.")
         now = time.perf_counter()
         wait = min(max(now - self._began, 1) / 2, _LONGEST_WAIT_SECONDS)
         self._next = now + max(wait, _WORK_PER_SAVE * (now - started))
 
-    def _read(self, path: Any, like: Any) -> Any:
-        tensors, contents = container.read(path)
+    def _read(self, path: Any, like: Any, memory_limit: MemoryLimit) -> Any:
+        tensors, contents = container.read(path, memory_limit)
         if "resume" not in (contents or {}):
             raise WorkbenchError(f"{path} is a saved file, but not a checkpoint. {_UNTOUCHED}")
         comparable = contents["jax"] == jax.__version__
         absent = set(self._either) - contents["identity"].keys()
-        for phrase, expected in (self._identity | (self._code if comparable else {})).items():
+        accepted = {phrase: [x] for phrase, x in self._identity.items()}
+        for phrase, (expected, *others) in (accepted | (self._code if comparable else {})).items():
             if phrase in absent and absent != set(self._either):
                 continue
-            if (found := contents["identity"].get(phrase)) != expected:
+            if (found := contents["identity"].get(phrase)) not in (expected, *others):
                 values = f" ({found}, not {expected})" * (len(expected) < 64 and found is not None)
                 raise WorkbenchError(f"{path} is a checkpoint for {phrase}{values}. {_UNTOUCHED}")
         if not comparable:

@@ -6,7 +6,6 @@ fixed place. Nor can it check and read a file through one handle, while a writer
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -76,11 +75,17 @@ def read(path: Path, memory_limit: MemoryLimit = None, *, with_tensors: bool = T
         except FaultError as fault:
             raise CorruptFileError(f"{path} {fault}.") from None
         entries, tensors = header.entries if with_tensors else {}, {}
-        size = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries.values())
-        if size > _BLOCK_BYTES or memory_limit is not None:
-            Budget.now(memory_limit).require(size, f"Loading {path}")
         for name, entry in entries.items():
-            tensors[name] = array = np.empty(entry.shape, entry.dtype)
+            if entry.code not in DTYPES:
+                raise WorkbenchError(
+                    f"{path} is a valid safetensors file, but {name!r} has the dtype {entry.code}, "
+                    "which is unsupported here. Save it again in a wider type, such as BF16."
+                )
+        size = sum(entry.bits // 8 for entry in entries.values())
+        if size > _BLOCK_BYTES or memory_limit is not None:
+            Budget.of_host(memory_limit).require(size, f"Loading {path}")
+        for name, entry in entries.items():
+            tensors[name] = array = np.empty(entry.shape, DTYPES[entry.code])
             file.seek(entry.start)
             if file.readinto(_raw(array)) != array.nbytes:  # type: ignore[attr-defined]
                 raise CorruptFileError(f"{path} was cut short while it was being read.")
@@ -104,7 +109,7 @@ def _checked(path: Path, file: BinaryIO) -> tuple[Header, Any]:
     while block := file.read(_BLOCK_BYTES):
         digest.update(block)
     if digest.hexdigest().encode() != head[_DIGITS]:
-        parse(file, size)  # It may have a more exact reason.
+        parse(file, size)  # The parser may give a more exact reason.
         raise FaultError("fails its checksum: some of its bytes have changed since it was saved")
     _check_version(path, file)
     header = parse(file, size)
@@ -115,7 +120,7 @@ def _checked(path: Path, file: BinaryIO) -> tuple[Header, Any]:
 
 
 def _check_version(path: Path, file: BinaryIO) -> None:
-    """Before the tensors are parsed, since a later format may have other dtypes."""
+    """Check this before the tensors are parsed, since a later format may have other dtypes."""
     file.seek(0)
     length = min(int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size)
     try:

@@ -18,6 +18,8 @@ from workbench.runtime.storage.arrays import from_tensor
 from workbench.runtime.storage.encoder import SEQUENCES, joined
 from workbench.runtime.storage.objects import assembled, name_of, parts_of
 
+_ANYTHING = object()
+
 
 class Decoder:
     def __init__(
@@ -38,6 +40,8 @@ class Decoder:
 
     def _value(self, node: Any, like: Any, name: str, strict: bool) -> Any:
         """Inside an object, `like` is `strict`: it must have the same arrays, by name and shape."""
+        if like is _ANYTHING:
+            like, strict = None, False
         if not isinstance(node, dict) or node.keys() & {"float", "complex"}:
             if strict and _has_arrays(like) and (node is None or not _is_array(like) or like.shape):
                 raise self._mismatch(name, "no array", _described(like))
@@ -106,7 +110,7 @@ class Decoder:
         strict: bool,
         fallback: Any,
     ) -> dict[Any, Any]:
-        """Outside objects, a template that is not itself a container serves for every item."""
+        """Outside objects, a template that is not a container is used for every item."""
         if missing := [key for key, part in like.items() if key not in nodes and _matters(part)]:
             raise self._mismatch(name, listing(nodes), f"also {listing(missing)}")
         fallback = None if strict or like or _is_array(fallback) else fallback
@@ -129,7 +133,7 @@ class Decoder:
             or not (parts := parts_of(like))
         ):
             raise self._mismatch(name, f"a {node['object']}", _described(like))
-        # The user's own class may have been renamed, but one of Equinox's has not.
+        # Allow the user's own class to have been renamed, but not one of Equinox's.
         renamed = node["object"] != type(like).__name__
         if renamed and (
             type(like).__module__.startswith("equinox")
@@ -137,9 +141,14 @@ class Decoder:
         ):
             raise self._mismatch(name, f"a {node['object']}", _described(like))
         # A field that another version of the class lacks can be left out, if it holds no array.
-        fields = self._named(node["fields"], parts.named, name, True, None)
+        nodes, template = dict(node["fields"]), dict(parts.named)
+        declared = dataclasses.fields(like) if dataclasses.is_dataclass(like) else ()
+        for key in (field.name for field in declared if field.metadata.get("from_file")):
+            nodes.setdefault(key, None)
+            template[key] = _ANYTHING
+        fields = self._named(nodes, template, name, True, None)
         fields = {key: fields.get(key, part) for key, part in parts.named.items()}
-        for field in dataclasses.fields(like) if dataclasses.is_dataclass(like) else ():
+        for field in declared:
             saved, given = fields.get(field.name), parts.named.get(field.name)
             if (label := field.metadata.get("must_match")) and set(saved or ()) != set(given or ()):
                 raise self._mismatch(joined(name, label), str(saved), str(given))
@@ -179,7 +188,7 @@ def _has_arrays(value: Any) -> bool:
 
 
 def _matters(value: Any) -> bool:
-    """Whether leaving it out would change more than a setting."""
+    """Whether leaving this field out would lose more than a setting."""
     return _has_arrays(value) or isinstance(value, eqx.Module)
 
 

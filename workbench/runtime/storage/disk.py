@@ -1,8 +1,10 @@
-"""Open files with clear errors, and replace them so that a path always holds a whole one."""
+"""Open files with clear errors, and replace them atomically."""
 
+import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,11 +36,11 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole and on the disk."""
+    """Open a new file, which replaces `path` once it is complete and flushed to the disk."""
     with _staged(path) as temporary, temporary.open("xb") as file:
         yield file
         file.flush()
-        os.fsync(file.fileno())
+        _flush(file.fileno())
 
 
 def duplicate(source: Path, path: Path) -> None:
@@ -52,7 +54,7 @@ def duplicate(source: Path, path: Path) -> None:
 
 @contextmanager
 def _staged(path: Path) -> Iterator[Path]:
-    target = path.resolve()  # A link stays a link.
+    target = path.resolve()  # Replace a symbolic link's target, not the link.
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(8)}{PARTIAL}")
     if target.exists() and not target.is_file():
         raise FileError(f"Cannot write {path}: it is a folder or a device. Name a file.")
@@ -74,11 +76,24 @@ def _staged(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
+def _flush(descriptor: int) -> None:
+    """Flush a file to the disk. On macOS, fsync alone leaves it in the drive's cache."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:  # Network file systems have no such call.
+            if error.errno not in {errno.ENOTSUP, errno.EINVAL, errno.ENOTTY}:
+                raise
+
+
 def _flush_folder(folder: Path) -> None:
-    """Or a power cut could undo the new name. Some systems have no such call."""
+    """Flush the folder, so that a power cut cannot undo the rename. Some systems cannot."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _flush(descriptor)
         finally:
             os.close(descriptor)

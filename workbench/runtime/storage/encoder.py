@@ -1,4 +1,4 @@
-"""Describe a value as a JSON tree, and set its arrays aside by name."""
+"""Describe a value as a JSON tree, and collect its arrays by name."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -11,14 +11,14 @@ import pandas as pd
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.storage.arrays import to_tensor
 from workbench.runtime.storage.header import METADATA
-from workbench.runtime.storage.objects import name_of, parts_of
+from workbench.runtime.storage.objects import name_of, parts_of, without_unset
 
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 class Encoder:
     def __init__(self, results: Mapping[str, type]) -> None:
-        """`results` are the classes that a reader knows by name, and so needs no template of."""
+        """`results` are the classes that can be loaded by name, without a template."""
         self.tensors: dict[str, np.ndarray] = {}
         self._results = {kind: name for name, kind in results.items()}
         self._seen: dict[int, tuple[Any, int]] = {}
@@ -55,7 +55,7 @@ class Encoder:
         return self._once(value, name, within)
 
     def _once(self, value: Any, name: str, within: str) -> Any:
-        """A result may show one array or network in two places. It is stored in the first."""
+        """Store an array or network once, even if a result refers to it twice."""
         if within == "result" and id(value) in self._seen:
             return {"same": self._seen[id(value)][1]}
         is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
@@ -84,14 +84,12 @@ class Encoder:
         )
         if is_result and hasattr(value, "_before_saving"):
             value._before_saving()
-        parts = parts_of(value)
-        if parts and is_result:
-            fields = self._named(parts.named, name, "result")
-            return {"result": self._results[type(value)], "fields": fields}
-        if parts:
+        if parts := parts_of(value):
+            role = "result" if is_result else "object"
+            label = self._results[type(value)] if is_result else type(value).__name__
             return {
-                "object": type(value).__name__,
-                "fields": self._named(parts.named, name, "object"),
+                role: label,
+                "fields": self._named(without_unset(value, parts.named), name, role),
             }
         if within == "object" and (isinstance(value, type) or not hasattr(value, "__array__")):
             return {"code": name_of(value)}

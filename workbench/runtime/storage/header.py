@@ -21,9 +21,11 @@ DTYPES: dict[str, np.dtype] = {
     "F8_E5M2": np.dtype(jnp.float8_e5m2),
     "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
 }
+# Valid safetensors dtypes that cannot be loaded, with their bits per value.
+_UNSUPPORTED = {"F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "F6_E2M3": 6, "F6_E3M2": 6, "F4": 4}
 METADATA = "__metadata__"
 LONGEST_HEADER = 100_000_000
-"""The safetensors library reads none that is longer."""
+"""The safetensors library's own limit, in bytes."""
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write. It may hold pickles",
@@ -39,10 +41,17 @@ class FaultError(Exception):
 
 
 class Entry(NamedTuple):
-    dtype: np.dtype
+    code: str
+    """The dtype, as the file names it. It may be valid and still not be in `DTYPES`."""
     shape: tuple[int, ...]
     start: int
     """In bytes from the start of the file."""
+
+    @property
+    def bits(self) -> int:
+        return math.prod(self.shape) * (
+            _UNSUPPORTED.get(self.code) or 8 * DTYPES[self.code].itemsize
+        )
 
 
 class Header(NamedTuple):
@@ -68,7 +77,7 @@ def parse(file: BinaryIO, size: int) -> Header:
         raise FaultError("has a damaged header (its metadata are not text)")
     entries = {name: _entry(name, item, 8 + length, size) for name, item in table.items()}
     end = 8 + length
-    for start, stop in sorted((x.start, x.start + _bytes(x)) for x in entries.values()):
+    for start, stop in sorted((x.start, x.start + x.bits // 8) for x in entries.values()):
         if start != end:
             raise FaultError("has a damaged header (its tensors overlap or leave a gap)")
         end = stop
@@ -82,13 +91,13 @@ def _entry(name: str, item: Any, base: int, size: int) -> Entry:
         code, shape, (start, stop) = item["dtype"], tuple(item["shape"]), item["data_offsets"]
         if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
             raise ValueError
-        if code not in DTYPES:
+        if code not in DTYPES and code not in _UNSUPPORTED:
             raise FaultError(f"gives {name!r} the unknown dtype {code!r}")
     except (KeyError, TypeError, ValueError):
         raise FaultError(f"has a damaged header (at {name[:60]!r})") from None
-    entry = Entry(DTYPES[code], shape, base + start)
-    if _bytes(entry) != stop - start or base + stop > size:
-        claimed = _bytes(entry) if _bytes(entry) != stop - start else stop - start
+    entry = Entry(code, shape, base + start)
+    if entry.bits != 8 * (stop - start) or base + stop > size:
+        claimed = entry.bits // 8
         raise FaultError(
             f"is cut short or has a damaged header: {name!r} claims {min(claimed, 10**40):,} "
             f"bytes, and the file has {max(min(size - base, stop) - start, 0):,} for it"
@@ -96,10 +105,6 @@ def _entry(name: str, item: Any, base: int, size: int) -> Entry:
     if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**59:
         raise FaultError(f"gives {name!r} a shape that no array can have")
     return entry
-
-
-def _bytes(entry: Entry) -> int:
-    return math.prod(entry.shape) * entry.dtype.itemsize
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""Take an object apart into named parts, and make one like it from other parts."""
+"""Split an object into named parts, and rebuild one like it from other parts."""
 
-import copy
 import dataclasses
 import functools
 import re
@@ -12,6 +11,7 @@ import equinox as eqx
 import jax
 
 from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.fields import with_fields
 
 
 class Parts(NamedTuple):
@@ -38,7 +38,7 @@ def parts_of(value: Any) -> Parts | None:
         if isinstance(value, eqx.nn.StateIndex):
             names.remove("marker")  # It must go on matching the template's state.
         named = {name: getattr(value, name) for name in names if hasattr(value, name)}
-        return Parts(named, lambda named: _filled(copy.copy(value), named))
+        return Parts(named, lambda named: with_fields(value, **named))
     children, structure = jax.tree.flatten_with_path(value, lambda part: part is not value)
     if value is None or (children and not children[0][0]):
         return _attribute_parts(value)
@@ -48,7 +48,26 @@ def parts_of(value: Any) -> Parts | None:
 
 def assembled(kind: Any, named: dict[str, Any]) -> Any:
     """A named tuple or dataclass with these fields, made without running its own code."""
-    return kind(**named) if issubclass(kind, tuple) else _filled(object.__new__(kind), named)
+    if issubclass(kind, tuple):
+        return kind(**named)
+    absent = {  # An optional field, or one that is newer than the file.
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())
+        if field.default is not dataclasses.MISSING or callable(field.default_factory)
+    }
+    return with_fields(object.__new__(kind), **absent | named)
+
+
+def without_unset(value: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """The parts of `value`, less its optional fields that are None, false or empty."""
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    optional = {field.name for field in fields if field.metadata.get("optional")}
+    return {
+        name: part
+        for name, part in named.items()
+        if name not in optional
+        or not (part is None or (isinstance(part, bool | dict) and not part))
+    }
 
 
 def name_of(code: Any) -> str:
@@ -56,7 +75,7 @@ def name_of(code: Any) -> str:
 
 
 def _attribute_parts(value: Any) -> Parts | None:
-    """An object that JAX cannot see into may still hold numbers, as a scaler does."""
+    """The attributes of an object that is not a pytree, since they may hold numbers."""
     if hasattr(value, "__name__") or hasattr(value, "__array__") or isinstance(value, Enum):
         return None
     named = {
@@ -64,18 +83,12 @@ def _attribute_parts(value: Any) -> Parts | None:
         for name, part in getattr(value, "__dict__", {}).items()
         if all(eqx.is_array_like(x) or isinstance(x, str) for x in jax.tree.leaves(part))
     }
-    return _unless_same(value, named, lambda new: _filled(copy.copy(value), new)) if named else None
+    return _unless_same(value, named, lambda new: with_fields(value, **new)) if named else None
 
 
 def _unless_same(value: Any, named: dict[str, Any], rebuild: Callable[[Any], Any]) -> Parts:
-    """JAX compares these by identity, so a needless copy would be compiled anew."""
+    """Reuse an unchanged object: JAX compares these by identity, so a copy would recompile."""
     return Parts(named, lambda new: value if eqx.tree_equal(new, named) else rebuild(new))
-
-
-def _filled(value: Any, named: dict[str, Any]) -> Any:
-    for name, part in named.items():
-        object.__setattr__(value, name, part)
-    return value
 
 
 def _state_parts(state: eqx.nn.State) -> Parts:

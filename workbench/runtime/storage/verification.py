@@ -20,7 +20,7 @@ class Verification(Summarised):
     damaged: dict[Path, str] = field(default_factory=dict)
     """Each with its reason."""
     unchecked: dict[Path, str] = field(default_factory=dict)
-    """Whole as far as can be told: other tools' files, and those of a newer format."""
+    """Files that seem intact but cannot be checked: other tools' files, and newer formats."""
     skipped: list[Path] = field(default_factory=list)
     """Files of other kinds."""
 
