@@ -88,7 +88,10 @@ def test_display_says_what_was_understood_and_escapes_names():
             r"t has 1 series.*\(series, sample\)",
         ),
         (lambda: from_arrays([0, 1], {"x": [1, 2], "v": [1, 2, 3]}), "'v' has 3 samples"),
-        (lambda: from_arrays([0, 1, 1], {"x": [1, 2, 3]}), "sample 2: this time is repeated"),
+        (
+            lambda: from_arrays(np.float32(2**24 + np.arange(4)), {"x": [1, 2, 3, 4]}),
+            "sample 1: this time is repeated",
+        ),
         (lambda: from_arrays([0, 2, 1], {"x": [1, 2, 3]}), "backward"),
         (lambda: from_arrays([0, np.nan], {"x": [1, 2]}), "time is missing"),
         (lambda: from_arrays([0, 1], {"x": [1, np.inf]}), "'x' in series 0, sample 1.*infinite"),

@@ -2,7 +2,11 @@
 
 import datetime
 import gzip
+import re
+import zipfile
+from pathlib import Path
 
+import h5py
 import hdf5storage
 import numpy as np
 import openpyxl
@@ -28,6 +32,12 @@ def workbook(path, **sheets):
     return path
 
 
+def hdf5(path, datasets, **options):
+    with h5py.File(path, "w", **options) as file:
+        file.update(datasets)
+    return path
+
+
 CELLS = [list(FRAME), *FRAME.to_numpy().tolist()]
 WRITERS = {
     "plain.xlsx": lambda path: FRAME.to_excel(path, index=False),
@@ -42,6 +52,8 @@ WRITERS = {
     "version 4.mat": lambda path: scipy.io.savemat(path, ARRAYS, format="4"),
     "struct.mat": lambda path: scipy.io.savemat(path, {"log": ARRAYS, "by": "me", "other": [1, 2]}),
     "version 7.3.mat": lambda path: hdf5storage.savemat(str(path), ARRAYS),
+    "groups.h5": lambda path: hdf5(path, {f"log/{name}": x for name, x in ARRAYS.items()}),
+    "records.h5": lambda path: hdf5(path, {"log": FRAME.to_records(False)}, userblock_size=512),
     "named.npz": lambda path: np.savez_compressed(path, **ARRAYS),
     "records.npy": lambda path: np.save(path, FRAME.to_records(False, {"x": ">f8"})),
     "zipped.csv.gz": lambda path: path.write_bytes(gzip.compress(TABLE.encode())),
@@ -77,6 +89,26 @@ def test_a_matrix_is_read_by_position_and_a_scalar_serves_every_row(tmp_path):
             wb.read_table(path, time=0, observed=[column])
 
 
+def test_hdf5_datasets_go_by_their_paths_and_only_the_wanted_are_read(tmp_path):
+    datasets = {"a/t": [0, 1], "a/x": [[1, 2], [3, 4]], "b/t": [5, 7], "b/x": ["<0,5", "2"]}
+    path = hdf5(tmp_path / "rig.h5", datasets | {"b/mass": 3.5, "b/run": ["é", "é"]})
+    with h5py.File(path, "a") as file:
+        file.create_dataset("frames", (10**7, 10**7), float, chunks=(1, 100))
+        file["a/up"], file["a/gone"] = file["/"], h5py.SoftLink("/nowhere")
+        file["level"] = h5py.SoftLink("/packed")
+        file["packed"] = np.array([-1, 30], np.int16)
+        file["packed"].attrs.update({"_FillValue": [-1], "scale_factor": [0.5], "add_offset": [2]})
+    observed = {"p": "a/x[1]", "q": "/b/x", "r": "level"}
+    data = wb.read_table(path, time="/b/t", series="run", observed=observed, constants=["mass"])
+    assert (data.ids.tolist(), data.t.tolist(), data.constants["mass"]) == (["é"], [5, 7], [3.5])
+    np.testing.assert_equal(data.observed, {"p": [2, 4], "q": [0.5, 2], "r": [np.nan, 17]})
+    assert data.censored["q"].tolist() == [-1, 0]
+    with pytest.raises(wb.DataError, match=r"no column 't'.*'a/t'"):
+        wb.read_table(path, time="t", observed=observed)
+    with pytest.raises(wb.MemoryLimitError, match="'frames'"):
+        wb.read_table(path, dt=1, observed=["frames[0]"])
+
+
 def test_a_pickle_is_never_loaded(tmp_path):
     np.save(path := tmp_path / "objects.npy", np.array([{}], object))
     with pytest.raises(wb.DataError, match="pickle"):
@@ -106,6 +138,101 @@ def test_excels_dates_clocks_and_durations_become_seconds(times, seconds, tmp_pa
     assert np.diff(wb.read_table(path, time="t", observed=["x"]).t) == [seconds]
 
 
+@pytest.mark.parametrize("number_format", ["hh:mm:ss.000", "[h]:mm:ss", "yyyy-mm-dd hh:mm:ss"])
+def test_excels_times_keep_the_digits_below_a_millisecond(number_format, tmp_path):
+    seconds = np.array([86_399, 86_399.00025, 86_399.0005, 86_399.9999])
+    book = openpyxl.Workbook()
+    book.active.append(["t", "x"])
+    for row, days in enumerate(seconds / 86_400 + 45_000 * ("yyyy" in number_format), 2):
+        book.active.append([days, 1])
+        book.active.cell(row, 1).number_format = number_format
+    book.save(path := tmp_path / "fast.xlsx")
+    t = wb.read_table(path, time="t", observed=["x"]).t
+    assert t[0] == 86_399 + 1_678_838_400 * ("yyyy" in number_format)
+    np.testing.assert_allclose(t - t[0], seconds - seconds[0], rtol=0, atol=5e-7)
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#REF!", "#NAME?"])
+@pytest.mark.parametrize("row", [2, 3, 4])
+def test_a_failed_formula_is_refused_unless_it_is_listed_as_missing(error, row, tmp_path):
+    cells = [["x"], *([error if number == row else number] for number in (2, 3, 4))]
+    path = workbook(tmp_path / "failed.xlsx", data=cells)
+    with pytest.raises(wb.DataError, match=f"row {row}, column 'x': '{re.escape(error)}'"):
+        wb.read_table(path, dt=1, observed=["x"])
+    x = wb.read_table(path, dt=1, observed=["x"], missing={"x": error}).observed["x"]
+    np.testing.assert_equal(x, np.where(np.arange(2, 5) == row, np.nan, [2, 3, 4]))
+
+
+def test_a_failed_formula_is_refused_in_opendocument(tmp_path):
+    cells = [
+        'office:value-type="string"><text:p>x</text:p>',
+        'office:value-type="float" office:value="1">',
+        'office:value-type="string" office:string-value="" calcext:value-type="error">'
+        "<text:p>#DIV/0!</text:p>",
+    ]
+    rows = "".join(
+        f"<table:table-row><table:table-cell {cell}</table:table-cell></table:table-row>"
+        for cell in cells
+    )
+    with zipfile.ZipFile(path := tmp_path / "failed.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="a">{rows}</table:table>')
+    with pytest.raises(wb.DataError, match="row 3, column 'x': '#DIV/0!'"):
+        wb.read_table(path, dt=1, observed=["x"])
+
+
+def test_a_gap_is_reported_where_it_may_hide_a_failed_formula():
+    path = Path(__file__).with_name("failed_formula.xls")  # Its cell A3 is #DIV/0!.
+    with pytest.warns(wb.WorkbenchWarning, match=r"row 3, column 'x'.*#DIV/0!.*xlsx"):
+        assert wb.read_table(path, time="t", observed=["x"]).t.tolist() == [43_201, 43_202, 43_203]
+
+
+def test_a_day_in_a_sheet_labels_a_series_without_a_time(tmp_path):
+    path = workbook(tmp_path / "days.xlsx", data=[["day", "x"], [datetime.date(2024, 1, 13), 1]])
+    assert wb.read_table(path, dt=1, series="day", observed=["x"]).ids.tolist() == ["2024-01-13"]
+
+
+def test_a_matlab_object_is_named_and_its_handle_never_read_as_numbers(tmp_path):
+    hdf5storage.savemat(str(path := tmp_path / "log.mat"), {"z": np.ones(6), "x": np.arange(6.0)})
+    with h5py.File(path, "a") as file:
+        file["t"] = np.array([[0xDD000000, 2, 1, 1, 1, 1]], np.uint32)
+        file["t"].attrs.update(MATLAB_class=np.bytes_("duration"), MATLAB_object_decode=3)
+    for column in ("t", 0, "t.level"):
+        with pytest.raises(wb.DataError, match=r"MATLAB objects.*in 't'.*writetable"):
+            wb.read_table(path, dt=1, observed={"y": column})
+    assert wb.read_table(path, dt=1, observed={"x": 1}).observed["x"].tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+def test_the_segments_of_a_labview_file_are_joined_or_kept_apart(separator, tmp_path):
+    def written(*starts):
+        text = "LabVIEW Measurement,\nWriter_Version,2\nMulti_Headings,Yes\n***End_of_Header***,\n"
+        for start in starts:
+            text += ",\nNotes,rig 2\nChannels,1,\nSamples,2,\nDelta_X,0.5,\n***End_of_Header***,,\n"
+            text += f"X_Value,Volt,Comment\n{start},7,ok\n{start + 0.5},8\n"
+        (path := tmp_path / "log.lvm").write_text(text.replace(",", separator))
+        return path
+
+    for time, column in [("X_Value", "Volt"), (0, 1)]:
+        data = wb.read_table(written(0, 1), time=time, observed={"v": column})
+        assert (data.t.tolist(), data.observed["v"].tolist()) == ([0, 0.5, 1, 1.5], [7, 8, 7, 8])
+    with pytest.raises(wb.DataError, match=r"line 21.*repeated"):
+        wb.read_table(written(0, 0), time=0, observed=["Volt"])
+    data = wb.read_table(written(0, 0), time=0, observed=["Volt"], series="segment")
+    assert (data.ids.tolist(), data.t.tolist()) == ([1, 2], [0, 0.5, 0, 0.5])
+    with pytest.warns(wb.WorkbenchWarning, match="2 segments.*series='segment'"):
+        wb.read_table(written(0, 0), dt=0.5, observed=["Volt"])
+
+
+def test_an_empty_first_column_of_a_labview_file_does_not_shift_the_others(tmp_path):
+    text = "LabVIEW Measurement\t\n***End_of_Header***\nX_Value\ta b\tc\n\t0,5\t1,5\n\t0,7\t1,7\n"
+    (path := tmp_path / "log.lvm").write_text(text)
+    assert wb.read_table(path, dt=1, observed={"x": 1}).observed["x"].tolist() == [0.5, 0.7]
+    with pytest.raises(wb.DataError, match=r"log\.lvm"):
+        wb.read_table(path, time=0, observed={"x": 1})
+
+
 def test_a_folder_or_pattern_gives_a_series_per_file(tmp_path):
     (tmp_path / "run10.csv").write_text("x;t\n3,5;0\n4;1\n")
     (tmp_path / "run2.csv").write_text("t,x\n0,1\n")
@@ -118,8 +245,8 @@ def test_a_folder_or_pattern_gives_a_series_per_file(tmp_path):
             ["run10", 1, 4],
         ]
     assert "left out 'photo.jpg'" in repr(wb.read_table(tmp_path, time="t", observed=["x"]))
-    (tmp_path / "run3.csv").write_text("t,x,u\n0,1,1\n0,2,1\n")
-    with pytest.raises(wb.DataError, match=r"run3.csv, line 3, column 't': this time is repeated"):
+    (tmp_path / "run3.csv").write_text("t,x,u\n0,1,1\n1,1,1\n0,2,1\n")
+    with pytest.raises(wb.DataError, match=r"run3.csv, line 4, column 't': this time is repeated"):
         wb.read_table(tmp_path, time="t", observed=["x"])
     with pytest.raises(wb.DataError, match="no table files"):
         wb.read_table(tmp_path / "*.mat", time="t", observed=["x"])

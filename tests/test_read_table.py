@@ -32,6 +32,8 @@ FORMS = {
     "windows": b"\xef\xbb\xbf" + TABLE.replace("\n", "\r\n").encode(),
     "old mac": TABLE.replace("\n", "\r"),
     "utf-16": TABLE.replace(",", "\t").encode("utf-16"),
+    "utf-16 without its mark": TABLE.encode("utf-16-be"),
+    "utf-32": TABLE.encode("utf-32"),
     "cp1252 title": ("Messung in µm, Gerät 3\n\n" + TABLE).encode("cp1252"),
     "decimal commas": TABLE.replace(",", ";").replace(".", ","),
     "thousands": TABLE.replace("1250.25", '"1,250.25"'),
@@ -108,10 +110,36 @@ def test_series_labels_are_not_confused(read, labels, count):
         ("2024-03-31T01:59:59+01:00", "2024-03-31T03:00:00.5+02:00", 1.5),
         ("31.01.2024 23:00", "01.02.2024 00:00", 3600),
         ("9:59:59", "10:00:00.25", 1.25),
+        ("1/13/2024 1:00:00 PM", "1/14/2024 12:00:00 AM", 11 * 3600),
+        ("1/13/2024 12:30 am", "1/13/2024 12:30 pm", 12 * 3600),
+        ("1/13/2024 12 AM", "1/13/2024 1 AM", 3600),
+        ("2024-01-13 11:59:59.5\u202fAM", "2024-01-13 1:00:00\u202fp.m.", 3600.5),
+        ("12:59:59 PM", "1:00:00 PM", 1),
+        ("12/31/99 11:00 PM", "1/1/00 1:00 AM", 7200),
+        ("31.01.24 23:00", "01.02.24 00:00", 3600),
+        ("31-Jan-24", "01-Feb-24", 86_400),
     ],
 )
 def test_dates_and_clock_times_become_seconds(read, first, second, seconds):
     assert np.diff(read(f"run,t,x,A\n1,{first},1,1\n1,{second},2,1\n").t) == [seconds]
+
+
+def test_a_date_with_a_short_year_has_the_right_origin(read):
+    assert read("run,t,x,A\n1,1/13/24 12:00:00 AM,1,1\n").t == [1_705_104_000]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["µ ± °C", "“½” €"])
+def test_names_that_are_mostly_symbols_are_decoded_right(read, name, encoding):
+    data = read(TABLE.replace("x", name).encode(encoding), observed={"x": name})
+    pd.testing.assert_frame_equal(data.to_frame(), EXPECTED)
+
+
+def test_the_separator_can_be_given(read):
+    roles = {"time": None, "dt": 1, "series": None, "constants": (), "observed": {"x": 1}}
+    assert read("1,5 2,25\n", separator=" ", **roles).observed["x"] == [2.25]
+    with pytest.raises(wb.DataError, match="separator must be one of"):
+        read(TABLE, separator="tab")
 
 
 def test_series_labels_that_look_alike_are_reported(read):
@@ -133,7 +161,7 @@ def test_the_decimal_mark_can_be_given(read):
         (TABLE, {"observed": ["xx"]}, r"runs.csv has no column 'xx'. Did you mean 'x'\?"),
         (TABLE, {"observed": {"x": 9}}, "no column 9"),
         (TABLE, {"observed": ["x", "X"]}, "one column for 'x', 'X'"),
-        (TABLE, {"series": None, "constants": ()}, "line 5, column 't': this time is repeated"),
+        (TABLE, {"series": None, "constants": ()}, "line 5, column 't'.*repeated.*series"),
         (TABLE, {"dt": 1}, "either time"),
         (TABLE.replace("-4", "oops"), {}, "line 5, column 'x': 'oops' is not a number"),
         (TABLE.replace("1,0,1.5,7", "1,zero,one,seven"), {}, "line 2"),
@@ -146,6 +174,10 @@ def test_the_decimal_mark_can_be_given(read):
         ("run,t,x,A\n1,01/02/2024,1,1\n1,02/02/2024,1,1\n", {}, "day or the month"),
         ("run,t,x,A\n1,23:59:59,1,1\n1,00:00:01,1,1\n", {}, "line 3.*midnight"),
         (TABLE.replace("0.5,,7", '0.5,,"7'), {}, "line 3.*quote"),
+        ("run,t,x,A\n1,24-01-30,1,1\n1,24-01-31,1,1\n", {}, "line 2.*year first or last"),
+        ("run,t,x,A\n1,12/31/68,1,1\n1,1/13/69,1,1\n", {}, "line 2.*century"),
+        ("x,run,t,A\n1,1,0,1\n#REF!,a,b,1\n", {}, "line 3, column 'x': '#REF!'"),
+        (TABLE.encode("utf-16")[:-1], {}, "not a text table"),
         (HEADER, {}, "no rows"),
         ("", {}, "no table"),
         (b"PK\x03\x04\x00\x00\x08\x00\xff", {}, "not a text table"),

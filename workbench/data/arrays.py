@@ -1,12 +1,15 @@
-"""Turn the arrays that users pass into float64 series laid end to end."""
+"""Convert the user's arrays to float64, with all series concatenated along one axis."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.data.track import Track, offsets_of
 from workbench.runtime.errors import DataError
+from workbench.runtime.events import warn
 
 
 def as_float64(values: Any, what: str) -> np.ndarray:
@@ -38,7 +41,7 @@ def named(role: str, values: Any) -> dict[str, Any]:
 
 
 def end_to_end(values: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
-    """All samples along one axis, and the length of each series."""
+    """Return all samples concatenated along one axis, and the length of each series."""
     if isinstance(values, list | tuple) and values and np.ndim(values[0]) > 0:
         parts = [np.atleast_1d(as_float64(part, what)) for part in values]
         if len({part.shape[1:] for part in parts}) > 1:
@@ -56,7 +59,7 @@ def end_to_end(values: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def matched(values: Any, lengths: np.ndarray, what: str, *, shareable: bool) -> np.ndarray:
-    """`values` end to end, checked against `lengths`. One shareable series serves for all."""
+    """Concatenate `values`, and check them against `lengths`. One series may be shared by all."""
     flat, found = end_to_end(values, what)
     if shareable and len(found) == 1 and (lengths == found[0]).all():
         flat, found = np.concatenate([flat] * len(lengths)), lengths
@@ -76,6 +79,48 @@ def matched(values: Any, lengths: np.ndarray, what: str, *, shareable: bool) -> 
     if shareable and flat.ndim > 1:
         raise DataError(f"{what} must have one number per sample, got shape {flat.shape[1:]}.")
     return flat
+
+
+def deviations(values: Any, like: np.ndarray, lengths: np.ndarray, what: str) -> np.ndarray:
+    """A standard deviation for each value in `like`, from one number or from matching arrays."""
+    if isinstance(values, numbers.Real) or getattr(values, "ndim", None) == 0:
+        return np.full(like.shape, as_float64(values, what))
+    return matched(values, lengths, what, shareable=like.ndim == 1)
+
+
+def track(pair: Any, count: int, what: str) -> Track:
+    """Build a `Track` from `(times, values)`. One row or one number is used for all series."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise DataError(f"{what} must be a pair (times, values).")
+    times, values = pair
+    t, lengths = end_to_end([times] if np.isscalar(times) else times, f"The times of {what}")
+    if t.ndim > 1 or len(lengths) not in {1, count}:
+        raise DataError(
+            f"The times of {what} must be one row, or a row for each of the {count} series."
+        )
+    t, lengths = np.tile(t, count // len(lengths)), np.tile(lengths, count // len(lengths))
+    if np.isscalar(values):
+        return Track(offsets_of(lengths), t, np.full(len(t), as_float64(values, what)))
+    try:
+        return Track(offsets_of(lengths), t, matched(values, lengths, what, shareable=True))
+    except DataError as error:
+        raise DataError(str(error).replace("the first observed quantity", "its times")) from None
+
+
+def has_own_clock(values: Any, samples: Track, what: str) -> bool:
+    """Whether an input is a pair `(times, values)`. A tuple may also hold each of two series."""
+    if not isinstance(values, tuple) or len(values) != 2 or any(map(np.isscalar, values)):
+        return False
+    lengths = np.diff(samples.offsets).tolist()
+    if [len(x) if len(x) and not np.ndim(next(iter(x))) else None for x in values] != lengths:
+        return True
+    first = as_float64(values[0], what)
+    if (np.diff(first) > 0).all() and first[0] <= samples.t.min() <= samples.t.max() <= first[-1]:
+        warn(
+            f"{what} is read as the values of two series, but could be (times, values). For two "
+            "series, pass a list. For a clock of its own, give the times of each: ([t, t], values)."
+        )
+    return False
 
 
 def per_series(values: Any, count: int, what: str) -> np.ndarray:

@@ -2,25 +2,29 @@
 
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from workbench.data import arrays
-from workbench.data.interpolation import checked_kinds, flat_pieces, guess_kind
+from workbench.data import arrays, timing
+from workbench.data.interpolation import Curve, checked_kinds, flat_pieces
+from workbench.data.summary import summary_of
+from workbench.data.track import Track, offsets_of, row_ranges
 from workbench.runtime.display import Summarised, Summary, counted
-from workbench.runtime.errors import DataError, listing
+from workbench.runtime.errors import DataError, listing, suggest
+from workbench.runtime.fields import OPTIONAL
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Summarised):
-    """Time series, laid end to end in float64. Make one with `from_arrays` or `read_table`.
+    """Time series, concatenated in float64. Make one with `from_arrays` or `read_table`.
 
     Series `i` is the rows `offsets[i]:offsets[i + 1]` of `t` and of each array in `observed` and
-    `inputs`. NaN means not measured. `ids` and each constant have one entry per series.
+    `inputs`. NaN means not measured. `ids` and each constant have one entry per series. Several
+    rows at one time are replicates.
     """
 
     ids: np.ndarray
@@ -31,9 +35,19 @@ class Dataset(Summarised):
     constants: dict[str, np.ndarray]
     interpolation: dict[str, str]
     guessed: frozenset[str]
-    """The inputs whose interpolation the user left unsaid."""
+    """The inputs whose interpolation was guessed, because the user did not choose it."""
     notes: tuple[str, ...] = ()
-    """What `read_table` made of the file."""
+    """What `read_table` skipped or assumed."""
+    events: dict[str, Track] = field(default_factory=dict, metadata=OPTIONAL)
+    """The times and amounts of each kind of event."""
+    clocks: dict[str, Track] = field(default_factory=dict, metadata=OPTIONAL)
+    """The inputs that have times of their own. `inputs` holds their values at the samples."""
+    sigma: dict[str, np.ndarray] = field(default_factory=dict, metadata=OPTIONAL)
+    """The standard deviation of each value in `observed`, for the quantities that have them."""
+    censored: dict[str, np.ndarray] = field(default_factory=dict, metadata=OPTIONAL)
+    """-1 where the truth is below the value in `observed`, 1 where it is above, and else 0."""
+    trimmed: bool = field(default=False, metadata=OPTIONAL)
+    """Whether `window` cut off the first samples. The events among them are still there."""
 
     @staticmethod
     def from_arrays(
@@ -43,11 +57,15 @@ class Dataset(Summarised):
         inputs: Mapping[str, Any] | None = None,
         constants: Mapping[str, Any] | None = None,
         interpolation: Mapping[str, str] | str | None = None,
+        events: Mapping[str, tuple[Any, Any]] | None = None,
+        sigma: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """Build a dataset from one series, `(series, sample)` arrays, or ragged lists.
 
         A single row of times or of an input serves every series. An array-valued quantity has
-        shape `(series, sample, ...)`. `interpolation` maps an input to "hold", "linear" or "cubic".
+        shape `(series, sample, ...)`. `interpolation` maps an input to "hold", "next", "linear" or
+        "cubic". An event is `(times, amounts)`, and an input may be `(times, values)`, in the
+        shapes allowed for `t`. `sigma` gives a quantity's standard deviations, or one for all.
 
         >>> len(Dataset.from_arrays([0, 1, 2], {"x": [[4, 2, 1], [8, 4, 2]]}))
         2
@@ -56,7 +74,7 @@ class Dataset(Summarised):
         if not observed:
             raise DataError('observed is empty. Name what was measured, as in {"x": x}.')
         first = next(iter(observed))
-        _, lengths = arrays.end_to_end(observed[first], f"observed {first!r}")
+        lengths = arrays.end_to_end(observed[first], f"observed {first!r}")[1]
         if not len(lengths) or not lengths.all():
             raise DataError(f"observed {first!r} has a series with no samples, or no series.")
         offsets = offsets_of(lengths)
@@ -65,17 +83,25 @@ class Dataset(Summarised):
             series = np.searchsorted(offsets, row, "right") - 1
             return f"{name or 't'!r} in series {series}, sample {row - offsets[series]}"
 
+        t = arrays.matched(t, lengths, "t", shareable=True)
+        observed = {
+            name: arrays.matched(values, lengths, f"observed {name!r}", shareable=False)
+            for name, values in observed.items()
+        }
+
+        def signal(values: Any, what: str) -> np.ndarray | Track:
+            if arrays.has_own_clock(values, Track(offsets, t, t), what):
+                return arrays.track(values, len(lengths), what)
+            return arrays.matched(values, lengths, what, shareable=True)
+
         return checked_dataset(
             np.arange(len(lengths)),
             offsets,
-            arrays.matched(t, lengths, "t", shareable=True),
+            t,
+            observed,
             {
-                name: arrays.matched(values, lengths, f"observed {name!r}", shareable=False)
-                for name, values in observed.items()
-            },
-            {
-                name: arrays.matched(values, lengths, f"input {name!r}", shareable=True)
-                for name, values in arrays.named("inputs", inputs).items()
+                name: signal(x, f"input {name!r}")
+                for name, x in arrays.named("inputs", inputs).items()
             },
             {
                 name: arrays.per_series(values, len(lengths), f"constant {name!r}")
@@ -83,6 +109,14 @@ class Dataset(Summarised):
             },
             interpolation,
             locate,
+            events={
+                name: arrays.track(pair, len(lengths), f"event {name!r}")
+                for name, pair in arrays.named("events", events).items()
+            },
+            sigma={
+                name: arrays.deviations(x, observed.get(name, t), lengths, f"sigma {name!r}")
+                for name, x in arrays.named("sigma", sigma).items()
+            },
         )
 
     def __len__(self) -> int:
@@ -97,8 +131,13 @@ class Dataset(Summarised):
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @property
+    def samples(self) -> Track:
+        """The times of the samples."""
+        return Track(self.offsets, self.t, self.t)
+
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Deal whole series at random into `(train, test)`, with `fraction` of them in `test`."""
+        """Split whole series at random into `(train, test)`, with `fraction` of them in `test`."""
         if not 0 < fraction < 1:
             raise DataError(f"fraction must lie between 0 and 1, got {fraction!r}.")
         if len(self) < 2:
@@ -118,23 +157,91 @@ class Dataset(Summarised):
         inputs = dict(self.inputs)
         edges = np.concatenate([first, end - 1])
         for name, values in self.inputs.items():
-            if np.isnan(values[edges]).any():  # The cut fell in a gap, which needs an end.
+            if np.isnan(values[edges]).any():  # The window ends in a gap, so interpolate there.
                 inputs[name] = values.copy()
-                inputs[name][edges] = self.input_pieces(name)[edges, 0]
-        return replace(self, inputs=inputs)._cut(series, first, end)
+                inputs[name][edges] = self.curve(name).at(np.tile(series, 2), self.t[edges])
+        trimmed = self.trimmed or bool(bounds[series, 0].any())
+        return replace(self, inputs=inputs, trimmed=trimmed)._cut(series, first, end)
 
     def to_frame(self) -> pd.DataFrame:
-        """A long table with the columns `series`, `t` and one per quantity."""
-        columns: dict[str, np.ndarray] = {}
-        for name, values in (self.observed | self.inputs).items():
-            for cell in np.ndindex(values.shape[1:]):
-                columns[f"{name}{list(cell) or ''}"] = values[:, *cell]
-        columns |= {name: values.repeat(self.lengths) for name, values in self.constants.items()}
-        keys = pd.DataFrame({"series": self.ids.repeat(self.lengths), "t": self.t})
-        return pd.concat([keys, pd.DataFrame(columns)], axis=1)
+        """A long table with the columns `series`, `t` and one per quantity.
+
+        Each event has a row of its own, as does each value of an input on its own clock.
+        """
+        at_samples = self.observed | {x: u for x, u in self.inputs.items() if x not in self.clocks}
+        at_samples |= {f"sigma({name})": values for name, values in self.sigma.items()}
+        at_samples |= {f"censored({name})": values for name, values in self.censored.items()}
+        columns = {
+            f"{name}{list(cell) or ''}": values[:, *cell]
+            for name, values in at_samples.items()
+            for cell in np.ndindex(values.shape[1:])
+        }
+        tracks = [(self.samples, columns)]
+        tracks += [(x, {name: x.values}) for name, x in (self.clocks | self.events).items()]
+        series, t = (
+            np.concatenate([getattr(x, key) for x, _ in tracks]) for key in ("series", "t")
+        )
+        parts = [
+            pd.DataFrame({"series": self.ids[series], "t": t}),
+            pd.concat([pd.DataFrame(values) for _, values in tracks], ignore_index=True),
+            pd.DataFrame({name: values[series] for name, values in self.constants.items()}),
+        ]
+        return pd.concat(parts, axis=1).iloc[np.lexsort((t, series))].reset_index(drop=True)
+
+    def track(self, name: str) -> Track:
+        """An input as it was given."""
+        return self.clocks.get(name) or Track(self.offsets, self.t, self.inputs[name])
+
+    def curve(self, name: str) -> Curve:
+        return Curve(self.track(name), self.interpolation[name])
+
+    def interpolated_as(self, kinds: Mapping[str, str]) -> "Dataset":
+        """Return a copy with these kinds of interpolation in place of the guessed ones."""
+        chosen = {name: kind for name, kind in kinds.items() if name in self.guessed}
+        data = replace(self, interpolation=self.interpolation | chosen)
+        own = {x: data.curve(x).at(self.samples.series, self.t) for x in self.clocks if x in chosen}
+        return replace(data, inputs=self.inputs | own)
+
+    def with_times(self, times: Track) -> tuple["Dataset", np.ndarray, np.ndarray]:
+        """Add unmeasured rows at `times`. Also return the indices of the old and the new rows."""
+        series = np.concatenate([self.samples.series, times.series])
+        t = np.concatenate([self.t, self.samples.snapped(times.series, times.t)])
+        merged = Track.sorted(len(self), series, t, np.arange(len(t)))
+        old, new = np.split(np.argsort(merged.values), [len(self.t)])
+        for name in self.inputs:
+            track, ends = self.curve(name).track, merged.t[merged.offsets[1:] - 1]
+            short = track.t[track.offsets[1:] - 1] < ends
+            for late in np.flatnonzero(short & (self.interpolation[name] != "hold"))[:1]:
+                raise DataError(
+                    f"Input {name!r} ends before t = {ends[late]:.12g} in series {self.ids[late]}. "
+                    'Give it later values, or the interpolation "hold", which keeps its last.'
+                )
+
+        def spread(values: np.ndarray, blank: Any) -> np.ndarray:
+            whole = np.empty((len(t), *values.shape[1:]), values.dtype)
+            whole[old], whole[new] = values, blank
+            return whole
+
+        inputs = {
+            x: spread(u, self.curve(x).at(times.series, merged.t[new]))
+            for x, u in self.inputs.items()
+        }
+        data = replace(
+            self,
+            offsets=merged.offsets,
+            t=merged.t,
+            observed={name: spread(values, np.nan) for name, values in self.observed.items()},
+            inputs=inputs,
+            clocks={name: self.track(name) for name in self.inputs},
+            sigma={name: spread(values, np.nan) for name, values in self.sigma.items()},
+            censored={name: spread(sides, 0) for name, sides in self.censored.items()},
+        )
+        return data, old, new
 
     def input_pieces(self, name: str) -> np.ndarray:
-        """For each row, the cubic that the input follows until the next row."""
+        """For each row, the cubic that an input on the samples' clock follows until the next."""
+        if np.isnan(self.inputs[name]).any():
+            return self.curve(name).pieces(self.samples.series, self.t, self.samples.intervals)
         return flat_pieces(self.t, self.inputs[name], self.offsets, self.interpolation[name])
 
     def _cut(self, series: np.ndarray, first: np.ndarray, end: np.ndarray) -> "Dataset":
@@ -144,56 +251,24 @@ class Dataset(Summarised):
                 f"of up to {counted(self.lengths.max(), 'sample')}."
             )
         rows = row_ranges(first, end)
+        at_samples: dict[str, Any] = {
+            role: {name: values[rows] for name, values in getattr(self, role).items()}
+            for role in ("observed", "inputs", "sigma", "censored")
+        }
+        events = {name: track.of_series(series) for name, track in self.events.items()}
         return replace(
             self,
             ids=self.ids[series],
             offsets=offsets_of(end - first),
             t=self.t[rows],
-            observed={name: values[rows] for name, values in self.observed.items()},
-            inputs={name: values[rows] for name, values in self.inputs.items()},
             constants={name: values[series] for name, values in self.constants.items()},
+            events={name: x.where(x.t <= self.t[end - 1][x.series]) for name, x in events.items()},
+            clocks={name: track.of_series(series) for name, track in self.clocks.items()},
+            **at_samples,
         )
 
-    def _spacing(self) -> str:
-        steps = np.delete(np.diff(self.t), self.offsets[1:-1] - 1)
-        if not len(steps):
-            return ""
-        usual = np.median(steps)
-        gaps = steps > 1.9 * usual
-        if np.ptp(steps[~gaps]) > 0.1 * usual:
-            return f", uneven, {steps.min():.4g} to {steps.max():.4g} apart"
-        longest = f", with {counted(gaps.sum(), 'gap')} of up to {steps.max():.4g}"
-        return f", every {usual:.6g}{longest * bool(gaps.any())}"
-
     def _summary(self) -> Summary:
-        def extent(values: np.ndarray) -> str:
-            missing = np.isnan(values)
-            if missing.all():
-                return "not measured"
-            shape = f", shape {values.shape[1:]}" if values.ndim > 1 else ""
-            gaps = f", {missing.sum():,} missing" if missing.any() else ""
-            return f"{np.nanmin(values):.4g} to {np.nanmax(values):.4g}{shape}{gaps}"
-
-        rows = [("time", f"{self.t.min():.12g} to {self.t.max():.12g}{self._spacing()}")]
-        rows += [(f"observed {name}", extent(values)) for name, values in self.observed.items()]
-        for name, values in self.inputs.items():
-            kind = self.interpolation[name] + " (guessed)" * (name in self.guessed)
-            rows.append((f"input {name}", f"{extent(values)}, {kind}"))
-        rows += [(f"constant {name}", extent(values)) for name, values in self.constants.items()]
-        rows += [("read with", ", ".join(self.notes))] * bool(self.notes)
-        shortest, longest = self.lengths.min(), self.lengths.max()
-        samples = f"{shortest:,} to " * int(shortest < longest) + counted(longest, "sample")
-        return Summary(f"Dataset: {len(self):,} series of {samples}", rows)
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(lengths)])
-
-
-def row_ranges(first: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """Every `range(first[i], end[i])`, end to end."""
-    offsets = offsets_of(end - first)
-    return np.repeat(first - offsets[:-1], end - first) + np.arange(offsets[-1])
+        return summary_of(self)
 
 
 def checked_dataset(
@@ -201,45 +276,77 @@ def checked_dataset(
     offsets: np.ndarray,
     t: np.ndarray,
     observed: dict[str, np.ndarray],
-    inputs: dict[str, np.ndarray],
+    inputs: Mapping[str, np.ndarray | Track],
     constants: dict[str, np.ndarray],
     interpolation: Any,
     locate: Callable[[int, str | None], str],
+    *,
+    events: Mapping[str, Track] = {},
+    sigma: Mapping[str, np.ndarray] = {},
+    censored: Mapping[str, np.ndarray] = {},
 ) -> Dataset:
-    """Check what every source must meet. `locate(row, name)` says where a value came from."""
+    """Validate a dataset from any source. `locate(row, name)` says where a value came from."""
 
     def refuse(rows: np.ndarray, name: str | None, problem: str) -> None:
         if len(rows):
             raise DataError(f"{locate(int(rows[0]), name)}: {problem}")
 
-    if twice := (observed.keys() | constants.keys()) & inputs.keys() | observed.keys() & constants:
+    names = [*observed, *inputs, *constants, *events]
+    if twice := {name for name in names if names.count(name) > 1}:
         raise DataError(f"{listing(sorted(twice))} has two roles. Give each its own name.")
-    series = np.repeat(np.arange(len(ids)), np.diff(offsets))
     refuse(np.flatnonzero(~np.isfinite(t)), None, "the time is missing or infinite.")
-    steps = np.where(np.diff(series) == 0, np.diff(t), 1)
+    samples = Track(offsets, t, t)
     refuse(
-        np.flatnonzero(steps == 0) + 1,
+        np.flatnonzero(samples.intervals < 0) + 1,
         None,
-        "this time is repeated. Each series needs distinct times: check that the series are told "
-        "apart, and that large times were not rounded to float32.",
+        "time runs backward. Sort the samples by time, or if another run starts here, pass each "
+        "run as a series of its own.",
     )
-    refuse(np.flatnonzero(steps < 0) + 1, None, "time runs backward. Sort the samples by time.")
-    for name, values in (observed | inputs).items():
+    refuse(
+        timing.rounded_together(samples),
+        None,
+        "this time is repeated, since it was rounded to float32. Subtract a start time first, or "
+        "keep the times in float64.",
+    )
+    clocks = {name: x for name, x in inputs.items() if isinstance(x, Track)}
+    at_samples = {name: x for name, x in inputs.items() if not isinstance(x, Track)}
+    for name, values in (observed | at_samples).items():
         problem = "the value is infinite. Use NaN or a blank for what was not measured."
         refuse(np.nonzero(np.isinf(values))[0], name, problem)
     for name, values in constants.items():
         refuse(offsets[:-1][~np.isfinite(values)], name, "the constant is missing or infinite.")
+    for name, values in sigma.items():
+        if name not in observed:
+            raise DataError(
+                f"sigma names {name!r}, which is not observed. {suggest(name, observed)}"
+            )
+        if values.shape != observed[name].shape:
+            raise DataError(f"sigma {name!r} needs one number for each measured value.")
+        refuse(
+            np.nonzero(~np.isnan(observed[name]) & ~(np.isfinite(values) & (values > 0)))[0],
+            f"sigma({name})",
+            "a standard deviation must be positive and finite. Give one for each measured value, "
+            "or blank that value.",
+        )
 
     chosen = checked_kinds(interpolation, inputs)
-    for name, values in inputs.items():
-        held = chosen.get(name) == "hold"
-        ends = offsets[:-1] if held else np.concatenate([offsets[:-1], offsets[1:] - 1])
-        refuse(
-            ends[np.isnan(values[ends])],
-            name,
-            "the input does not cover its series. It needs a value at the first sample and, unless "
-            'its interpolation is set to "hold", at the last.',
-        )
-    kinds = {name: chosen.get(name) or guess_kind(inputs[name], series) for name in inputs}
-    guessed = frozenset(inputs.keys() - chosen.keys())
-    return Dataset(ids, offsets, t, observed, inputs, constants, kinds, guessed)
+    for name, values in at_samples.items():
+        track = Track(offsets, t, values).where(~np.isnan(values))
+        refuse(timing.uncovered(track, samples, chosen.get(name)), name, timing.UNCOVERED)
+    for name, track in clocks.items():
+        clocks[name] = track = timing.checked_clock(name, track, samples, ids)
+        refuse(timing.uncovered(track, samples, chosen.get(name)), name, timing.UNCOVERED)
+    kinds = {
+        name: chosen.get(name)
+        or timing.guessed_kind(clocks.get(name) or Track(offsets, t, at_samples[name]))
+        for name in inputs
+    }
+    at_samples |= {x: Curve(u, kinds[x]).at(samples.series, t) for x, u in clocks.items()}
+    return Dataset(
+        *(ids, offsets, t, observed, {name: at_samples[name] for name in inputs}, constants, kinds),
+        guessed=frozenset(inputs.keys() - chosen.keys()),
+        events={name: timing.checked_events(name, x, samples, ids) for name, x in events.items()},
+        clocks=clocks,
+        sigma={name: np.where(np.isnan(observed[name]), np.nan, x) for name, x in sigma.items()},
+        censored={name: sides for name, sides in censored.items() if sides.any()},
+    )

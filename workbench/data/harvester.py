@@ -36,15 +36,16 @@ def runs(count: int = 10_000, *, noise: float = 0.01, seed: int = 0) -> Dataset:
 
     times = np.linspace(0.0, 10.0, 101)
     h = (times[1] - times[0]) / 10
-    path = [y]
-    for start in times[:-1]:
+    measured = rng.normal(size=(count, len(times), 2))
+    measured *= noise
+    measured[:, 0] += y.T
+    for sample, start in enumerate(times[:-1], 1):
         for t in start + h * np.arange(10):
             k1 = slope(t, y)
             k2 = slope(t + h / 2, y + h / 2 * k1)
             k3 = slope(t + h / 2, y + h / 2 * k2)
             y = y + h / 6 * (k1 + 2 * k2 + 2 * k3 + slope(t + h, y + h * k3))
-        path.append(y)
-    measured = np.transpose(path, (2, 0, 1)) + noise * rng.normal(size=(count, len(times), 2))
+        measured[:, sample] += y.T
     return Dataset.from_arrays(
         times,
         {"x": measured[..., 0], "v": measured[..., 1]},

@@ -1,24 +1,25 @@
-"""Measured inputs between their samples: held, linear, or a not-a-knot cubic spline.
+"""Measured inputs between their samples: held, held backward, linear, or a not-a-knot cubic spline.
 
 Each kind becomes one cubic per interval, in the fraction of that interval that has passed. The
 same code serves NumPy arrays on the host and traced JAX arrays.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
+from workbench.data.track import Positions, Times, Track
 from workbench.runtime.errors import DataError, listing, suggest
 
-KINDS = ("hold", "linear", "cubic")
+KINDS = ("hold", "next", "linear", "cubic")
 
 
 def checked_kinds(interpolation: Any, inputs: Collection[str]) -> dict[str, str]:
-    """The user's choice for each input. One word stands for all of them."""
+    """The user's choice of interpolation for each input. A single word applies to all."""
     if interpolation is None:
         return {}
     chosen = (
@@ -35,7 +36,7 @@ def checked_kinds(interpolation: Any, inputs: Collection[str]) -> dict[str, str]
 
 
 def guess_kind(values: np.ndarray, series: np.ndarray) -> str:
-    """Hold a signal that is flat between jumps. `series` labels each of the flat `values`."""
+    """Choose "hold" for a signal that is flat between jumps. `series` labels each value."""
     known = ~np.isnan(values)
     changes = (np.diff(values[known]) != 0)[np.diff(series[known]) == 0]
     bursts = np.count_nonzero(np.diff(changes.astype(int), prepend=0) == 1)
@@ -51,6 +52,8 @@ def pieces(t: Any, values: Any, kind: str) -> Any:
     zero = xp.zeros_like(rise)
     if kind == "hold":
         higher = [zero, zero, zero]
+    elif kind == "next":
+        values, higher = xp.hstack([values[:, 1:], values[:, -1:]]), [zero, zero, zero]
     elif kind == "linear" or values.shape[-1] < 3:
         higher = [rise, zero, zero]
     else:
@@ -67,26 +70,70 @@ def evaluate(piece: Any, fraction: Any) -> Any:
     return piece[..., 0] + fraction * (piece[..., 1] + fraction * quadratic)
 
 
+def restricted(piece: Any, start: Any, width: Any) -> Any:
+    """The same cubic, in the fraction of the part that runs from `start` to `start + width`."""
+    xp: Any = np if isinstance(piece, np.ndarray) else jnp
+    linear, quadratic, cubic = piece[..., 1], piece[..., 2], piece[..., 3]
+    slope, bend = (
+        linear + start * (2 * quadratic + 3 * start * cubic),
+        quadratic + 3 * start * cubic,
+    )
+    return xp.stack([evaluate(piece, start), width * slope, width**2 * bend, width**3 * cubic], -1)
+
+
 def flat_pieces(t: np.ndarray, values: np.ndarray, offsets: np.ndarray, kind: str) -> np.ndarray:
-    """`pieces` for series laid end to end, as `(row, 4)`. Gaps are bridged by the same curve."""
-    values = values.copy()
-    for series in np.unique(np.searchsorted(offsets, np.flatnonzero(np.isnan(values)), "right")):
-        rows = slice(offsets[series - 1], offsets[series])
-        values[rows] = _bridged(t[rows], values[rows], kind)
-    coefficients = np.empty((len(t), 4))
-    lengths = np.diff(offsets)
+    """`pieces` for series laid end to end, as `(row, 4)`.
+
+    Two values at one time are a step: one curve ends there, and another begins.
+    """
+    ends = Track(offsets, t, values).intervals == 0
+    knots = np.flatnonzero(~replicates(Track(offsets, t, values)))
+    edges = np.append(0, np.flatnonzero(ends[knots]) + 1)
+    coefficients, lengths = np.zeros((len(t), 4)), np.diff(edges)
+    coefficients[:, 0] = values
     for length in np.unique(lengths):
-        grid = offsets[:-1][lengths == length, None] + np.arange(length)
+        grid = knots[edges[:-1][lengths == length, None] + np.arange(length)]
         coefficients[grid] = pieces(t[grid], values[grid], kind)
     return coefficients
 
 
-def _bridged(t: np.ndarray, values: np.ndarray, kind: str) -> np.ndarray:
-    known = ~np.isnan(values)
-    knots = t[known]
-    interval = np.searchsorted(knots, t, "right") - 1
-    fraction = (t - knots[interval]) / np.append(np.diff(knots), np.inf)[interval]
-    return evaluate(pieces(knots[None], values[known][None], kind)[0, interval], fraction)
+def replicates(track: Track) -> np.ndarray:
+    """Whether the next entry of the series has the same time and value."""
+    same = (track.intervals == 0) & (track.values == np.roll(track.values, -1))
+    same[track.offsets[1:] - 1] = False
+    return same
+
+
+class Curve:
+    """An input at any time. Before its first value and after its last, it stays as it is there."""
+
+    def __init__(self, track: Track, kind: str) -> None:
+        self.track, self.kind = track.where(~np.isnan(track.values)), kind
+        self._pieces = flat_pieces(self.track.t, self.track.values, self.track.offsets, kind)
+        self._widths = np.where((widths := self.track.intervals) > 0, widths, np.inf)
+
+    def at(self, series: Positions, t: Times) -> np.ndarray:
+        return self.pieces(series, t, 0.0, "left" if self.kind == "next" else "right")[:, 0]
+
+    def pieces(
+        self, series: Positions, t: Times, length: Any, side: Literal["left", "right"] = "right"
+    ) -> np.ndarray:
+        """The cubics that hold just to that `side` of `t`, in the fraction of `length` after it."""
+        track = self.track
+        entry, first = track.search(series, t, side) - 1, track.offsets[series]
+        early, entry = entry < first, np.maximum(entry, first)
+        width = self._widths[entry]
+        found = restricted(self._pieces[entry], (t - track.t[entry]) / width, length / width)
+        found[early] = track.values[entry[early], None] * [1, 0, 0, 0]
+        return found
+
+    def breaks(self) -> Track:
+        """The entries at which a new cubic piece begins."""
+        if self.kind in {"linear", "cubic"}:
+            return self.track
+        changes = np.diff(self._pieces[:, 0], prepend=np.nan) != 0
+        changes[self.track.offsets[:-1]] = True
+        return self.track.where(changes)
 
 
 def _spline_slopes(width: Any, secant: Any, xp: Any) -> Any:

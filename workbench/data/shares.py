@@ -1,4 +1,4 @@
-"""One dataset in several processes: which series each holds, and what they are together."""
+"""Divide a dataset among processes, and compute what depends on all of it."""
 
 from dataclasses import replace
 
@@ -10,13 +10,16 @@ from workbench.runtime.team import ALONE, Team
 
 
 def share_of(data: Dataset, team: Team) -> tuple[Dataset, Team, bool]:
-    """This process's series, the team that pools them, and whether each process was given all.
+    """Return this process's series, their process group, and whether each was given all series.
 
-    With fewer series than processes there is nothing to share out, and each works alone.
+    With fewer series than processes, nothing is divided and each process works alone.
     """
     if team.size == 1:
         return data, team, False
-    names = [sorted(part) for part in (data.observed, data.inputs, data.constants)]
+    names = [
+        sorted(part)
+        for part in (data.observed, data.inputs, data.constants, data.events, data.sigma)
+    ]
     chosen = sorted(item for item in data.interpolation.items() if item[0] not in data.guessed)
     team.require_same(
         str((names, chosen)), "The processes' datasets differ in their names or interpolation."
@@ -33,7 +36,7 @@ def share_of(data: Dataset, team: Team) -> tuple[Dataset, Team, bool]:
             "Some processes hold the same series, which would count twice. Give every process all "
             "of the data, or each a share of its own."
         )
-    # A share on its own may look flat between jumps by chance.
+    # Guess from all processes, since one's series may look flat between jumps by chance.
     guesses = {
         name: "hold" if team.all(data.interpolation[name] == "hold") else "cubic"
         for name in sorted(data.guessed)
@@ -42,16 +45,25 @@ def share_of(data: Dataset, team: Team) -> tuple[Dataset, Team, bool]:
 
 
 def series_digest(data: Dataset, team: Team) -> str:
-    """The same for the same series, in any order and however they are shared out."""
+    """A hash of the series that depends neither on their order nor on which process has them."""
     return f"{sum(map(int, team.each(_digest(data)))) % 2**64:064x}"
 
 
 def _digest(data: Dataset) -> np.uint64:
     rows = row_ranges(0 * data.lengths, data.lengths).astype(np.uint64)
-    for _, values in [("", data.t), *sorted((data.observed | data.inputs).items())]:
+    columns = [
+        x for part in (data.observed | data.inputs, data.sigma) for x in sorted(part.items())
+    ]
+    for _, values in [("", data.t), *columns]:
         for column in values.reshape(len(rows), -1).T:
             rows = _mixed(rows, column)
+    for sides in data.censored.values():  # A share without limits has no such entry.
+        rows += rows * sides.reshape(len(rows), -1).sum(axis=1).astype(np.uint64)
     series = np.add.reduceat(rows, data.offsets[:-1])
+    for kind, (_, track) in enumerate(sorted((data.events | data.clocks).items())):
+        np.add.at(
+            series, track.series, _mixed(_mixed(np.full(1, kind, np.uint64), track.t), track.values)
+        )
     for _, values in [("", data.lengths), *sorted(data.constants.items())]:
         series = _mixed(series, values)
     return series.sum()

@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -11,19 +10,22 @@ import numpy as np
 import pandas as pd
 
 from workbench.data.dataset import Dataset, checked_dataset, offsets_of
-from workbench.data.reading import cells
+from workbench.data.reading import cells, replicates, times
 from workbench.data.reading.columns import Column, Table, Wanted, from_arrays, of_frame
+from workbench.data.reading.delimited import SEPARATORS
 from workbench.data.reading.folders import files_of
 from workbench.data.reading.formats import table_in
+from workbench.data.reading.series import series_of
+from workbench.data.track import Track
 from workbench.runtime.display import counted
-from workbench.runtime.errors import DataError, listing, positive_number
+from workbench.runtime.errors import DataError, listing, positive_number, suggest
 from workbench.runtime.events import warn
 
 Role: TypeAlias = Sequence[str] | Mapping[str, Column]
 Source: TypeAlias = str | os.PathLike[str]
+Codes: TypeAlias = str | float | Sequence[str | float]
 
 _MOST_NOTES = 8
-_SUMMARY = r"((grand )?totals?|sum|mean|average):?"
 
 
 class _Sorted(NamedTuple):
@@ -33,6 +35,7 @@ class _Sorted(NamedTuple):
     lengths: np.ndarray
     t: np.ndarray
     columns: dict[Column, np.ndarray]
+    censored: dict[Column, np.ndarray]
     locate: Callable[[int, Column | None], str]
     notes: list[str]
 
@@ -43,87 +46,128 @@ def read_table(
     observed: Role,
     time: Column | None = None,
     dt: float | None = None,
-    series: Column | None = None,
+    series: Column | Sequence[Column] | None = None,
     inputs: Role = (),
     constants: Role = (),
+    events: Role = (),
+    sigma: Mapping[str, Column] | None = None,
+    missing: Mapping[Any, Codes] | None = None,
     interpolation: Mapping[str, str] | str | None = None,
+    separator: str | None = None,
     decimal: str | None = None,
     sheet: str | int | None = None,
 ) -> Dataset:
-    """Read a table with one row per sample: text, Excel, Parquet, MATLAB, NumPy or a DataFrame.
+    """Read a table with one row per sample, from a DataFrame or a file.
 
-    A folder, a pattern such as "runs/*.csv" or a list of paths gives one series per file.
+    The file may be text, Excel, Parquet, MATLAB, NumPy or HDF5. A folder, a pattern such as
+    "runs/*.csv" or a list of paths gives one series per file.
 
-    `observed`, `inputs` and `constants` each list column names, or map names in the model to column
-    names or positions. Give a `time` column, or the interval `dt` between rows. Rows with the same
-    value in the `series` column form a series. `decimal` settles numbers such as 1,234.
+    `observed`, `inputs`, `constants` and `events` each list column names, or map names in the model
+    to column names or positions. Give a `time` column, or the interval `dt` between rows. Rows that
+    agree in the `series` column, or columns, form a series, and its rows at one time are
+    replicates. `sigma` maps an observed quantity to the column of its standard deviations.
+    `missing` maps a column to further values that mean "not measured", such as -999. An observed
+    cell such as <0.5 is a detection limit. `separator` and `decimal` settle a file that could be
+    read in two ways.
 
     >>> frame = pd.DataFrame({"run": [1, 1, 2, 2], "Level": [4.0, 2.0, 6.0, 3.0]})
     >>> len(read_table(frame, observed={"x": "Level"}, dt=0.5, series="run"))
     2
     """
-    roles = [
-        checked_role(*role)
-        for role in (("observed", observed), ("inputs", inputs), ("constants", constants))
-    ]
-    if not roles[0]:
+    observed, inputs = checked_role("observed", observed), checked_role("inputs", inputs)
+    constants, events = checked_role("constants", constants), checked_role("events", events)
+    if not observed:
         raise DataError('observed is empty. Name the measured columns, as in observed=["x"].')
     if (time is None) == (dt is None):
         raise DataError("Give either time, a column, or dt, the interval between rows.")
+    if separator not in [None, *SEPARATORS]:
+        raise DataError(f"separator must be one of {listing(SEPARATORS)}, got {separator!r}.")
     if decimal not in {None, ".", ","}:
         raise DataError(f'decimal must be "." or ",", got {decimal!r}.')
-    by_name = roles[0] | roles[1] | roles[2]
-    numeric = [column for role in roles for column in role.values()]
-    for column in [*numeric, time, series, sheet]:
+    sigma, series = _checked_sigma(sigma, observed), as_list(series)
+    others = [*inputs.items(), *constants.items(), *events.items()]
+    others += [(f"sigma({name})", column) for name, column in sigma.items()]
+    by_name, exact = observed | dict(others), [column for _, column in others]
+    numeric = [*observed.values(), *exact]
+    for column in [*numeric, *series, time, sheet]:
         if not isinstance(column, str | numbers.Integral | None):
             raise DataError(f"A column or sheet is given by its name or position, got {column!r}.")
     dt = None if dt is None else positive_number("dt", dt)
-    wanted = Wanted(numeric, time, series, decimal, sheet)
+    codes = checked_missing(missing, by_name)
+    wanted = Wanted(numeric, time, series, decimal, sheet, codes, separator)
     if isinstance(source, pd.DataFrame):
-        rows = _sorted(from_arrays(of_frame(source, "The DataFrame"), wanted), wanted, dt)
+        rows = _sorted(from_arrays(of_frame(source, "The DataFrame"), wanted), wanted, exact, dt)
     else:
         paths, labels, notes = files_of(source)
-        parts = [_sorted(table_in(path, wanted), wanted, dt) for path in paths]
-        rows = parts[0] if labels is None else _joined(parts, labels, series is not None, notes)
+        parts = [_sorted(table_in(path, wanted), wanted, exact, dt) for path in paths]
+        rows = parts[0] if labels is None else _joined(parts, labels, bool(series), notes)
 
     def locate(row: int, name: str | None) -> str:
         return rows.locate(row, by_name[name] if name else time)
 
+    def values(role: Mapping[str, Column]) -> dict[str, np.ndarray]:
+        return {name: rows.columns[column] for name, column in role.items()}
+
     offsets = offsets_of(rows.lengths)
-    measured, driving, fixed = (
-        {name: rows.columns[c] for name, c in role.items()} for role in roles
-    )
-    fixed = {name: _constant(name, values, offsets, locate) for name, values in fixed.items()}
     data = checked_dataset(
-        rows.ids, offsets, rows.t, measured, driving, fixed, interpolation, locate
+        rows.ids,
+        offsets,
+        rows.t,
+        values(observed),
+        values(inputs),
+        {name: _constant(name, x, offsets, locate) for name, x in values(constants).items()},
+        interpolation,
+        locate,
+        events={name: Track(offsets, rows.t, x) for name, x in values(events).items()},
+        sigma=values(sigma),
+        censored={name: rows.censored[c] for name, c in observed.items() if rows.censored[c].any()},
     )
+    replicates.warn_of_rounded_times(rows.t, offsets, values(observed), locate)
+    _warn_of_placeholders(rows, observed, events)
     return replace(data, notes=tuple(rows.notes))
 
 
-def _sorted(table: Table, wanted: Wanted, dt: float | None) -> _Sorted:
-    time, series, notes = wanted.time, wanted.series, table.notes
-    count = len(table.columns[wanted.numeric[0]])
-    codes, ids = (np.zeros(count, int), np.arange(1)) if series is None else _series(table, series)
+def _sorted(table: Table, wanted: Wanted, exact: list[Column], dt: float | None) -> _Sorted:
+    """The columns in `exact`, like the time, may hold no detection limit."""
+    time, notes = wanted.time, table.notes
+    for column, (values, censored) in table.numbers.items():
+        if (column in exact or column == time) and len(limits := np.flatnonzero(censored)):
+            raise DataError(
+                f"{table.locate(limits[0], column)}: this cell gives a detection limit of "
+                f"{values[limits[0]]:g}, which only an observed column may. Write a number."
+            )
+    count = len(table.numbers[wanted.numeric[0]].values)
+    codes, ids = series_of(table, wanted.series, count)
     lengths, order = np.bincount(codes), np.argsort(codes, kind="stable")
     if time is None:
         t = (np.arange(count) - offsets_of(lengths)[codes[order]]) * dt
     else:
-        t = table.columns[time]
-        if not isinstance(t, np.ndarray):
-            t, origin = cells.times(t, codes, lambda row: table.locate(row, time))
+        if time in table.numbers:
+            t = table.numbers[time].values
+        else:
+            t, origin = times.seconds(
+                table.labels[time], codes, lambda row: table.locate(row, time)
+            )
             notes = [*notes, f"times as seconds since {origin}"]
         if np.isnan(t).all():
             raise DataError(f"{table.locate(0, time)}: this column is empty. Give dt in its place.")
-        as_written, order = order, np.lexsort((t, codes))
+        as_written, order = order, replicates.time_order(t, codes, lambda x: table.locate(x, time))
         notes = notes + ["rows sorted by time"] * (not np.array_equal(order, as_written))
         t = t[order]
-    columns = {column: table.columns[column][order] for column in wanted.numeric}
     locate = table.locate
-    return _Sorted(ids, lengths, t, columns, lambda row, column: locate(order[row], column), notes)
+    return _Sorted(
+        ids,
+        lengths,
+        t,
+        {column: table.numbers[column].values[order] for column in wanted.numeric},
+        {column: table.numbers[column].censored[order] for column in wanted.numeric},
+        lambda row, column: locate(order[row], column),
+        notes,
+    )
 
 
 def _joined(parts: list[_Sorted], labels: list[str], by_column: bool, notes: list[str]) -> _Sorted:
-    """Series never run on from one file into another."""
+    """Join the tables of several files. A series never continues from one file into the next."""
     starts = offsets_of(np.array([len(part.t) for part in parts]))
 
     def locate(row: int, column: Column | None) -> str:
@@ -140,6 +184,7 @@ def _joined(parts: list[_Sorted], labels: list[str], by_column: bool, notes: lis
         np.concatenate([part.lengths for part in parts]),
         np.concatenate([part.t for part in parts]),
         {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns},
+        {key: np.concatenate([part.censored[key] for part in parts]) for key in parts[0].censored},
         locate,
         [
             counted(len(parts), "file"),
@@ -159,45 +204,73 @@ def checked_role(role: str, columns: Any) -> dict[str, Column]:
     return dict(columns) if isinstance(columns, Mapping) else {name: name for name in columns}
 
 
-def _series(table: Table, column: Column) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's series, and the series' labels in sorted order."""
-    codes, found = pd.factorize(pd.Series(table.columns[column]), use_na_sentinel=False)
-    labels = pd.Series(["" if pd.isna(label) else str(label).strip() for label in found])
-    labels = labels.str.normalize("NFC")
-    if (labels == "").any():
-        row = int(np.isin(codes, np.flatnonzero(labels == "")).argmax())
-        raise DataError(f"{table.locate(row, column)}: the series is blank. Name it in every row.")
-    is_last_row_alone = len(codes) > 1 and (codes == codes[-1]).sum() == 1
-    if is_last_row_alone and re.fullmatch(_SUMMARY, label := labels[codes[-1]], re.IGNORECASE):
+def as_list(given: Any) -> list[Any]:
+    """Turn None, one value or several values into a list."""
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def _checked_sigma(sigma: Any, observed: Mapping[str, Column]) -> dict[str, Column]:
+    if not isinstance(sigma, Mapping | None):
         raise DataError(
-            f"{table.locate(len(codes) - 1, column)}: {label!r} looks like a summary of the rows "
-            "above. Remove that row, or rename it if it is a series."
+            "sigma must map an observed quantity to the column of its standard deviations, as in "
+            f'{{"x": "sd"}}; got {sigma!r}.'
         )
-    as_numbers = pd.to_numeric(labels, errors="coerce")
-    # "7" and "7.0" are one series, but "1.1" and "1.10" or "7" and "07" are two.
-    plain = labels.str.replace(r"\.0+$", "", regex=True)
-    if as_numbers.notna().all() and as_numbers.nunique() == plain.nunique():
-        whole = (as_numbers % 1 == 0).all() and as_numbers.abs().max() < 2**53
-        labels = as_numbers.astype(np.int64) if whole else as_numbers
-    else:
-        _warn_of_lookalikes(labels.drop_duplicates(), column)
-    merged, ids = pd.factorize(labels, sort=True)
-    return merged[codes], np.asarray(ids)
+    for name in sigma or ():
+        if name not in observed:
+            raise DataError(
+                f"sigma names {name!r}, which is not observed. {suggest(name, observed)}"
+            )
+    return dict(sigma or {})
 
 
-def _warn_of_lookalikes(labels: pd.Series, column: Column) -> None:
-    plain = labels.str.normalize("NFKC").str.casefold().str.rstrip(".,;:")
-    if len(alike := plain[plain.duplicated()]):
-        warn(
-            f"Column {column!r} has the labels {listing(labels[plain == alike.iloc[0]])}, which "
-            "are read as different series. If they are one, spell them alike."
+def checked_missing(missing: Any, by_name: Mapping[str, Column]) -> dict[Column, list[str | float]]:
+    """The missing-value codes by column. `by_name` maps names in the model to their columns."""
+    if not isinstance(missing, Mapping | None):
+        raise DataError(
+            f'missing must map a column to its values, as in {{"x": [-999]}}; got {missing!r}.'
         )
+    checked: dict[Column, list[str | float]] = {}
+    for key, given in (missing or {}).items():
+        # Exact spellings come first, since "v" and "V" may both be there.
+        matches = (
+            [column for column in by_name.values() if column == key]
+            or [column for name, column in by_name.items() if name == key]
+            or [column for column in by_name.values() if cells.folded(column) == cells.folded(key)]
+        )
+        if not matches:
+            known = dict.fromkeys([*by_name.values(), *by_name])
+            raise DataError(
+                f"missing names {key!r}, which is no column of values that is read. "
+                f"{suggest(key, known)}"
+            )
+        codes = as_list(given)
+        if not all(isinstance(code, str | numbers.Real) for code in codes):
+            raise DataError(f"missing must give numbers or words for {key!r}, got {given!r}.")
+        checked.setdefault(matches[0], []).extend(codes)
+    return checked
+
+
+def _warn_of_placeholders(
+    rows: _Sorted, observed: Mapping[str, Column], events: Mapping[str, Column]
+) -> None:
+    amounts = [np.nan_to_num(rows.columns[column]) for column in events.values()]
+    if not len(event_rows := np.flatnonzero(np.any(amounts, axis=0))):
+        return
+    for column in observed.values():
+        if not (rows.columns[column][event_rows].any() or rows.censored[column][event_rows].any()):
+            warn(
+                f"{rows.locate(event_rows[0], column)}: every row with an event has a measurement "
+                "of exactly 0, which will be fitted. If that is a placeholder, leave those cells "
+                f"empty, or pass missing={{{column!r}: 0}}."
+            )
 
 
 def _constant(
     name: str, values: np.ndarray, offsets: np.ndarray, locate: Callable[[int, str], str]
 ) -> np.ndarray:
-    """One value per series. It may stand in every row, or in some and be blank in the rest."""
+    """One value per series. It may be written in every row, or in some with the rest blank."""
     rows = np.where(np.isnan(values), len(values) - 1, np.arange(len(values)))
     first = np.minimum(np.minimum.reduceat(rows, offsets[:-1]), offsets[1:] - 1)
     expected = values[first].repeat(np.diff(offsets))

@@ -1,27 +1,43 @@
-"""Read cells of text as numbers or times, and refuse those that could mean two things."""
+"""Parse cells of text as numbers, and refuse ambiguous ones."""
 
 import re
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from workbench.data.arrays import as_float64
 from workbench.runtime.errors import DataError
 
 Locate = Callable[[int], str]
 
-_BLANKS = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"}  # noqa: RUF001
+CLOCK = re.compile(r"\d+:\d\d:\d\d([.,]\d+)?")
+TWELVE_HOUR = re.compile(
+    r"(?<![\d:.])(?P<hour>\d\d?)(?P<minutes>:\d\d)?(?P<seconds>:\d\d([.,]\d+)?)?"
+    r"\s*(?P<half>[AaPp])\.?[Mm]\b\.?"
+)
+FORMULA_ERROR = re.compile(r"#(DIV/0!|REF!|VALUE!|NUM!|NULL!|NAME\?|SPILL!|CALC!)")
+NAME_THE_MARK = 'Pass decimal="," or decimal="."'
+
+_BLANKS = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", ".", "-", "--", "–", "—"}  # noqa: RUF001
 _SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3}(?!\d))")
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([eE][-+\u2212]?\d+)?")
-_CLOCK = re.compile(r"\d+:\d\d:\d\d([.,]\d+)?")
 _DATE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b.*")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?")
     for mark, group in (".,", ",.")
 }
-_HALF_DAY = 43_200
+_LIMIT = re.compile(r"\s*(?:(?P<below><=?|≤)|>=?|≥)\s*(?=[-+\u2212]?[.,]?\d)")
+
+
+class NumberColumn(NamedTuple):
+    values: np.ndarray
+    censored: np.ndarray
+    """-1 where the cell says "less than" its value, 1 where it says "more than", and else 0."""
+
+
+def folded(name: object) -> str:
+    """Normalise a name, so that letter case and extra spaces do not affect matching."""
+    return " ".join(str(name).split()).casefold()
 
 
 def is_blank(cell: str) -> bool:
@@ -29,86 +45,76 @@ def is_blank(cell: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    cell = cell.strip()
+    """Whether a cell holds a number or a detection limit."""
+    cell = _limit(cell)[1].strip()
     return bool(_NUMBER.fullmatch(cell)) and any(_parsed(cell, mark) is not None for mark in ".,")
 
 
 def looks_like_data(cell: str) -> bool:
-    return is_number(cell) or bool(_CLOCK.fullmatch(cell.strip()) or _DATE.fullmatch(cell.strip()))
+    """A failed formula counts as data, so that its row is refused and not skipped."""
+    cell = cell.strip()
+    if is_number(cell) or (":" in cell and TWELVE_HOUR.fullmatch(cell)):
+        return True
+    return any(pattern.fullmatch(cell) for pattern in (CLOCK, _DATE, FORMULA_ERROR))
+
+
+def without(cells: Sequence[str], missing: Collection[str | float]) -> Sequence[str]:
+    """Blank the cells that hold one of the words in `missing`."""
+    words = {folded(code) for code in missing if isinstance(code, str)}
+    return ["" if folded(cell) in words else cell for cell in cells] if words else cells
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark of the first number that can be read only one way."""
+    """The decimal mark of the first unambiguous number."""
     for cell in cells:
-        if len(marks := [mark for mark in ".," if _parsed(cell, mark) is not None]) == 1:
+        if len(marks := [mark for mark in ".," if _parsed(_limit(cell)[1], mark) is not None]) == 1:
             return marks[0]
     return None
 
 
-def numbers(cells: Sequence[str], decimal: str | None, locate: Locate) -> np.ndarray:
+def numbers(cells: Sequence[str], decimal: str | None, locate: Locate) -> NumberColumn:
     """Blanks become NaN. With no known `decimal` mark, a point is one and a comma is refused."""
+    censored = np.zeros(len(cells), np.int8)
     try:
         if decimal != ",":
-            return np.fromiter(map(float, cells), np.float64, len(cells))
+            return NumberColumn(np.fromiter(map(float, cells), np.float64, len(cells)), censored)
     except ValueError:
         pass
     values = np.full(len(cells), np.nan)
     for index, cell in enumerate(cells):
         if is_blank(cell):
             continue
-        value = _parsed(cell, decimal or ".")
+        censored[index], number = _limit(cell)
+        value = _parsed(number, decimal or ".")
         if value is None or (decimal is None and "," in cell):
             if not is_number(cell):
-                problem = "is not a number. Mend it, or leave the cell empty if it was not measured"
+                problem = (
+                    "is not a number. Mend it or, if it means not measured, list it as missing"
+                )
             elif decimal is None:
-                problem = 'has a comma of unclear meaning. Pass decimal="," or decimal="."'
+                problem = f"has a comma of unclear meaning. {NAME_THE_MARK}"
             else:
                 problem = f"does not fit the table's decimal mark {decimal!r}. Use one throughout"
             raise DataError(f"{locate(index)}: {cell!r} {problem}.")
         values[index] = value
-    return values
+    return NumberColumn(values, censored)
 
 
-def times(cells: Sequence[str], series: np.ndarray, locate: Locate) -> tuple[np.ndarray, str]:
-    """Seconds, and since when. Dates are taken as UTC unless they say otherwise."""
-    text = pd.Series(cells, dtype=object).str.strip().str.replace(r"(?<=:\d\d),", ".", regex=True)
-    if is_clock := _CLOCK.fullmatch(text[0]):
-        text = text.where(text.str.fullmatch(_CLOCK), None)
-        readings = [as_float64(pd.to_timedelta(text, errors="coerce"), "time")]
-        order = np.argsort(series, kind="stable")
-        wraps = (np.diff(readings[0][order]) < -_HALF_DAY) & (np.diff(series[order]) == 0)
-        if wraps.any():
-            raise DataError(
-                f"{locate(order[wraps.argmax() + 1])}: the clock passes midnight. Add the date."
-            )
-    else:
-        readings = [
-            as_float64(pd.to_datetime(text, format=form, utc=True, errors="coerce"), "time")
-            for form in _date_formats(text[0])
-        ] or [np.full(len(text), np.nan)]
-    whole = [reading for reading in readings if not np.isnan(reading).any()]
-    if not whole:
-        index = max(int(np.isnan(reading).argmax()) for reading in readings)
-        raise DataError(
-            f"{locate(index)}: {cells[index]!r} cannot be read as a time like the rest. Use "
-            "numbers, clock times like 14:30:00, or dates like 2024-01-31 14:30:00."
-        )
-    if len(differ := np.flatnonzero(whole[0] != whole[-1])):
-        raise DataError(
-            f"{locate(differ[0])}: {cells[differ[0]]!r} may have the day or the month first. Write "
-            "dates as 2024-01-31, or convert them with pandas and pass the DataFrame."
-        )
-    return whole[0], "midnight" if is_clock else "1970"
+def without_codes(
+    found: NumberColumn, missing: Collection[str | float], decimal: str | None, stored: type = float
+) -> NumberColumn:
+    """Replace the numeric codes in `missing` by NaN, comparing in the dtype `stored`."""
+    codes = [_parsed(x, decimal or ".") if isinstance(x, str) else x for x in missing]
+    with np.errstate(over="ignore"):
+        rounded: np.ndarray = np.array([code for code in codes if code is not None], stored)
+    is_code = np.isin(found.values, rounded) & (found.censored == 0)
+    return found._replace(values=np.where(is_code, np.nan, found.values)) if codes else found
 
 
-def _date_formats(example: str) -> list[str]:
-    if re.match(r"\d{4}-\d\d", example):
-        return ["ISO8601"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas warns when the order is not the one it was told.
-        orders = [False] if re.match(r"\d{4}", example) else [False, True]
-        forms = [pd.tseries.api.guess_datetime_format(example, dayfirst=first) for first in orders]
-    return [form for form in forms if form]
+def _limit(cell: str) -> tuple[int, str]:
+    """The side of a detection limit such as "<0.5", or 0, and the cell without that sign."""
+    sign = _LIMIT.match(cell)
+    return (0, cell) if sign is None else (-1 if sign["below"] else 1, cell[sign.end() :])
 
 
 def _parsed(cell: str, mark: str) -> float | None:

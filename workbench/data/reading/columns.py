@@ -1,6 +1,6 @@
 """Take the wanted columns from rows of text, or from arrays that have their types already."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +10,8 @@ import pandas as pd
 
 from workbench.data.arrays import as_float64
 from workbench.data.reading import cells
-from workbench.data.reading.rows import Rows, folded
+from workbench.data.reading.cells import NumberColumn, folded
+from workbench.data.reading.rows import Rows
 from workbench.runtime.display import counted
 from workbench.runtime.errors import DataError, listing, suggest
 from workbench.runtime.events import warn
@@ -23,13 +24,15 @@ _ROWS_AT_ONCE = 512
 class Wanted(NamedTuple):
     numeric: list[Column]
     time: Column | None = None
-    series: Column | None = None
+    series: Sequence[Column] = ()
     decimal: str | None = None
     sheet: Column | None = None
+    missing: Mapping[Column, Sequence[str | float]] = {}
+    separator: str | None = None
 
     @property
     def columns(self) -> list[Column]:
-        return [column for column in (*self.numeric, self.time, self.series) if column is not None]
+        return [column for column in (*self.numeric, self.time, *self.series) if column is not None]
 
     @property
     def names(self) -> list[str]:
@@ -37,41 +40,51 @@ class Wanted(NamedTuple):
 
     @property
     def positions(self) -> list[int]:
-        """Of those that must hold numbers or times."""
+        """The columns that were given by position and must hold numbers or times."""
         return [x for x in (*self.numeric, self.time) if not isinstance(x, str | None)]
+
+    @property
+    def words(self) -> list[str]:
+        """The words that mean "not measured" in any column."""
+        return [x for codes in self.missing.values() for x in codes if isinstance(x, str)]
 
 
 class Table(NamedTuple):
-    """The wanted columns. The series column, and a time that is no number, stay as they came."""
+    """The wanted columns."""
 
-    columns: dict[Column, Any]
+    numbers: dict[Column, NumberColumn]
+    labels: dict[Column, Any]
+    """The series labels, and a time column of dates or text, not yet parsed."""
     locate: Callable[[int, Column | None], str]
     notes: list[str]
 
 
 class Arrays(NamedTuple):
-    """Named columns, which need not be of one length until they are wanted together."""
+    """Named columns. Only those that are read together must have the same length."""
 
     source: str
     header: list[Any]
     column: Callable[[int], Any]
     width: int
-    """How many can be taken by position."""
+    """How many columns can be selected by position."""
     row_labels: Any = None
+    remark: str = ""
+    """Why a column may be absent."""
 
 
 def from_rows(rows: Rows, source: str, unit: str, wanted: Wanted) -> Table:
-    """`unit` is what a row is called: a line, or a row."""
+    """`unit` is the word for a row in messages: "line" or "row"."""
     if not rows.sample and not rows.header:
         raise DataError(f"{source} holds no table.")
-    numeric, time, series, decimal, _ = wanted
+    numeric, time, series, decimal, _, missing, _ = wanted
     places = _positions(wanted.columns, rows.header, rows.width, source)
     if not rows.sample:
         raise DataError(f"{source} has a header but no rows of numbers.")
 
-    def sampled(column: Column) -> list[str]:
+    def sampled(column: Column) -> Sequence[str]:
         place = places[column] % rows.width
-        return [row[place] for _, row in rows.sample if len(row) > place]
+        first = [row[place] for _, row in rows.sample if len(row) > place]
+        return cells.without(first, missing.get(column, ()))
 
     if time is not None and cells.is_number(
         next((c for c in sampled(time) if not cells.is_blank(c)), "0")
@@ -84,8 +97,9 @@ def from_rows(rows: Rows, source: str, unit: str, wanted: Wanted) -> Table:
         return f"{source}, {unit} {lines[start + row]}, column {column!r}"
 
     # In small parts, so that a large file is never held as one string per cell.
-    parts: dict[Column, list[Any]] = {column: [] for column in places}
-    labels: dict[str, str] = {}
+    parts: dict[Column, list[NumberColumn]] = {column: [] for column in numeric}
+    labels: dict[Column, list[str]] = {column: [] for column in places if column not in numeric}
+    shared: dict[str, str] = {}
     remaining = iter(rows)
     while chunk := list(islice(remaining, _ROWS_AT_ONCE)):
         done = len(lines)
@@ -93,12 +107,13 @@ def from_rows(rows: Rows, source: str, unit: str, wanted: Wanted) -> Table:
         lines += numbers_in_file
         by_column = list(zip(*records, strict=True))
         for column, place in places.items():
-            if column in numeric:
+            text = cells.without(by_column[place], missing.get(column, ()))
+            if column in parts:
                 where = partial(locate, column=column, start=done)
-                parts[column].append(cells.numbers(by_column[place], decimal, where))
+                parts[column].append(cells.numbers(text, decimal, where))
             else:
-                parts[column] += map(labels.setdefault, by_column[place], by_column[place])
-    if time is None and rows.empty_line and series is None:
+                labels[column] += map(shared.setdefault, text, text)
+    if time is None and rows.empty_line and not series:
         warn(
             f"{source}, {unit} {rows.empty_line} is empty, so it is no sample. Write NaN for a gap."
         )
@@ -108,8 +123,11 @@ def from_rows(rows: Rows, source: str, unit: str, wanted: Wanted) -> Table:
         notes.append(
             f"{counted(len(rows.skipped), unit)} of remarks skipped, from {rows.skipped[0]}"
         )
-    columns = {c: np.concatenate(part) if c in numeric else part for c, part in parts.items()}
-    return Table(columns, locate, notes)
+    numbers = {}
+    for column, part in parts.items():
+        whole = NumberColumn(*map(np.concatenate, zip(*part, strict=True)))
+        numbers[column] = cells.without_codes(whole, missing.get(column, ()), decimal)
+    return Table(numbers, labels, locate, notes)
 
 
 def of_frame(frame: pd.DataFrame, source: str) -> Arrays:
@@ -125,15 +143,18 @@ def of_frame(frame: pd.DataFrame, source: str) -> Arrays:
 
 
 def from_arrays(arrays: Arrays, wanted: Wanted) -> Table:
-    """A single number, such as a MATLAB scalar, stands in every row."""
-    source, (numeric, time, series, decimal, _) = arrays.source, wanted
+    """A single number, such as a MATLAB scalar, is repeated in every row."""
+    source, (numeric, time, series, decimal, _, missing, _) = arrays.source, wanted
     for name in wanted.names:
         if name not in arrays.header and f"{name}[0]" in arrays.header:
             raise DataError(
                 f"{source} has {name!r} as a matrix. Name one of its columns, as in '{name}[0]'. "
                 "For arrays of (series, sample), use Dataset.from_arrays."
             )
-    places = _positions(wanted.columns, arrays.header, arrays.width, source)
+    try:
+        places = _positions(wanted.columns, arrays.header, arrays.width, source)
+    except DataError as error:
+        raise DataError(f"{error} {arrays.remark}".strip()) from None
     found = {column: pd.Series(arrays.column(place)) for column, place in places.items()}
     count = max(map(len, found.values()))
     if not count:
@@ -146,24 +167,31 @@ def from_arrays(arrays: Arrays, wanted: Wanted) -> Table:
         label = row if arrays.row_labels is None else arrays.row_labels[row]
         return f"{source}, row {label}, column {column!r}"
 
-    columns: dict[Column, Any] = {}
+    numbers, labels = {}, {}
     for column, values in found.items():
         values = values if len(values) == count else values.repeat(count)
-        if column == series and column not in numeric:
-            columns[column] = values
-        elif values.dtype.kind in "biuf":
-            columns[column] = values.to_numpy(np.float64, na_value=np.nan)
+        codes, mark, stored = missing.get(column, ()), decimal, float
+        if column in series and column not in numeric:
+            labels[column] = values
+            continue
+        if values.dtype.kind in "biuf":
+            read = NumberColumn(
+                values.to_numpy(np.float64, na_value=np.nan), np.zeros(count, np.int8)
+            )
+            stored = values.dtype.type if values.dtype.kind == "f" else float
         elif values.dtype.kind in "mMc":
-            columns[column] = as_float64(values, f"{source}, column {column!r},")
+            seconds = as_float64(values, f"{source}, column {column!r},")
+            read = NumberColumn(seconds, np.zeros(count, np.int8))
         else:
-            text = ["" if pd.isna(value) else str(value) for value in values]
-            if column != time or cells.is_number(text[0]):
-                mark = decimal or cells.decimal_mark(text[:2000])
-                columns[column] = cells.numbers(text, mark, partial(locate, column=column))
-            else:
-                columns[column] = text
+            text = cells.without(["" if pd.isna(value) else str(value) for value in values], codes)
+            if column == time and not cells.is_number(text[0]):
+                labels[column] = text
+                continue
+            mark = decimal or cells.decimal_mark(text[:2000])
+            read = cells.numbers(text, mark, partial(locate, column=column))
+        numbers[column] = cells.without_codes(read, codes, mark, stored)
     is_date = time is not None and found[time].dtype.kind == "M"
-    return Table(columns, locate, ["times as seconds since 1970"] * is_date)
+    return Table(numbers, labels, locate, ["times as seconds since 1970"] * is_date)
 
 
 def position_of(column: Column, header: Sequence[Any], width: int, source: object) -> int:
@@ -171,7 +199,8 @@ def position_of(column: Column, header: Sequence[Any], width: int, source: objec
         if not -width <= column < width:
             raise DataError(f"{source} has {width} columns, counted from 0, so no column {column}.")
         return column
-    for same in (lambda name: str(name).strip(), folded):
+    # The path of an HDF5 dataset may be written with or without its first slash.
+    for same in (lambda name: str(name).strip(), folded, lambda name: folded(name).lstrip("/")):
         matches = [index for index, name in enumerate(header) if same(name) == same(column)]
         if len(matches) > 1:
             raise DataError(f"{source} has {column!r} at positions {matches}. Give the position.")

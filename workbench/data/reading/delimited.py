@@ -1,8 +1,8 @@
-"""Split the bytes of a text file into cells."""
+"""Decode a text file, and split it into cells."""
 
-import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -13,25 +13,35 @@ from workbench.runtime.errors import DataError
 
 # A comma may also be a decimal mark, and a space part of a name, so they come last.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-_BYTES_SNIFFED = 2**18
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
-def splitters(path: Path, content: bytes) -> tuple[dict[str, Splitter], str]:
-    """A way to read the rows for each separator that may be the file's, and its encoding."""
-    encoding, content = _encoding(path, content), content.removesuffix(b"\x1a")
-    present = [x for x in SEPARATORS if x.encode() in content[:_BYTES_SNIFFED]]
+def decoded(path: Path, content: bytes) -> tuple[str, str]:
+    """The text and its encoding, which is Unicode if it can be, and else Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    content = content.removesuffix(b"\x1a") or b"\n"  # DOS ends a file with that byte.
+    found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
+    text, encoding = found.unicode_markup or "", found.original_encoding or ""
+    is_guess = found.contains_replacement_characters or not encoding.startswith(("utf", "cp1252"))
+    if text and (is_guess or "\0" in text[:400]):
+        raise DataError(
+            f"{path} is not a text table in Unicode or Windows-1252, nor an Excel, Parquet, "
+            "MATLAB, NumPy or HDF5 file. Load it with pandas, and pass the DataFrame."
+        )
+    return text, encoding
+
+
+def splitters(path: Path, text: str, separator: str | None) -> dict[str, Splitter]:
+    """A way to read the rows for each separator that may be the file's."""
     # In a file of one column, a comma is a decimal mark and a space is part of a date.
-    candidates = dict.fromkeys(["\t", *present])
-    return {x: partial(_records, path, content, encoding, x) for x in candidates}, encoding
+    candidates = [separator] if separator else [x for x in SEPARATORS if x == "\t" or x in text]
+    content = text.encode()  # A StringIO would take four bytes for each character.
+    return {x: partial(_records, path, content, x) for x in candidates}
 
 
-def _records(path: Path, content: bytes, encoding: str, separator: str) -> Iterator[Row]:
-    lines: Iterable[str] = io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+def _records(path: Path, content: bytes, separator: str) -> Iterator[Row]:
+    """`pandas.read_csv` would fill up a short row in silence, and it keeps no line numbers."""
+    lines: Iterable[str] = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
     if separator == " ":
         lines = (line.strip().replace("\t", " ") for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -45,27 +55,6 @@ def _records(path: Path, content: bytes, encoding: str, separator: str) -> Itera
             start = line + 1
     except csv.Error as error:
         raise DataError(f"{path}, line {start}: {error}. Close its quote.") from None
-
-
-def _encoding(path: Path, content: bytes) -> str:
-    marked = [encoding for bom, encoding in _BOMS.items() if content.startswith(bom)]
-    head = content[:400]
-    if not marked and b"\0" in head:
-        marked = [
-            f"utf-16-{order}"
-            for order, zeros in (("le", head[1::2]), ("be", head[::2]))
-            if zeros.count(0) > 0.9 * len(zeros)
-        ]
-    for encoding in marked[:1] or (["utf-8-sig", "cp1252"] if b"\0" not in head else []):
-        try:
-            content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return encoding
-    raise DataError(
-        f"{path} is not a text table, nor an Excel, Parquet, MATLAB or NumPy file. Load it with "
-        "pandas, and pass the DataFrame."
-    )
 
 
 def _swallows_rows(cell: str) -> bool:

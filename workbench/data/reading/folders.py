@@ -12,13 +12,14 @@ from workbench.runtime.errors import DataError, listing
 _SUFFIXES = {
     *(".csv", ".tsv", ".tab", ".txt", ".dat", ".asc", ".prn", ".lvm", ".gz"),
     *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet", ".pq", ".mat", ".npy", ".npz"),
+    *(".h5", ".hdf5", ".hdf"),
 }
 
 
 class Files(NamedTuple):
     paths: list[Path]
     labels: list[str] | None
-    """Each file's name as a series. None for a single file that was named as such."""
+    """Each file's name, as a series label. None if the source was the path of one file."""
     notes: list[str]
 
 
@@ -61,6 +62,6 @@ def _labels(paths: Sequence[Path]) -> list[str]:
 
 
 def _natural(path: Path) -> list[Any]:
-    """So that run2 comes before run10."""
+    """A sort key that puts run2 before run10."""
     parts = re.split(r"([0-9]+)", str(path))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -4,10 +4,10 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import dropwhile, islice
+from itertools import compress, dropwhile, islice
 from typing import NamedTuple, TypeAlias
 
-from workbench.data.reading.cells import is_blank, looks_like_data
+from workbench.data.reading.cells import FORMULA_ERROR, folded, is_blank, looks_like_data
 from workbench.runtime.errors import DataError
 
 Row: TypeAlias = tuple[int, list[str]]
@@ -15,11 +15,6 @@ Splitter: TypeAlias = Callable[[], Iterator[Row]]
 
 _LINES_SNIFFED = 2000
 _COMMENT_MARKS = ("#", "%", "//")
-
-
-def folded(name: object) -> str:
-    """Names match whatever their letter case and stray spaces."""
-    return " ".join(str(name).split()).casefold()
 
 
 class _Layout(NamedTuple):
@@ -45,8 +40,13 @@ class Rows:
         splitters: Mapping[str, Splitter],
         names: Collection[str],
         positions: Collection[int],
+        words: Collection[str],
     ) -> None:
-        """`place` is followed by a number in messages, as in "runs.csv, line"."""
+        """`place` is followed by a number in messages, as in "runs.csv, line".
+
+        `words` are the user's for "not measured", and mark a row as data just as numbers do.
+        """
+        self._words = set(map(folded, words))
         self._place, self._names, self._positions = place, set(map(folded, names)), positions
         self._splitters, layouts = splitters, []
         for separator in splitters:
@@ -60,7 +60,7 @@ class Rows:
         self.empty_line: int | None = None
         """The first empty line between data rows, once they have been read."""
         self.skipped: list[int] = []
-        """Comments and repeated headers among them."""
+        """The line numbers of comments and repeated headers between data rows."""
 
     def __iter__(self) -> Iterator[Row]:
         """The data rows, each as wide as the header."""
@@ -89,7 +89,7 @@ class Rows:
             yield line, cells
 
     def labels(self) -> list[str]:
-        """The header as a person would read it: over a row of units, and not that row."""
+        """The column names. If the header is a row of units, they come from the row above it."""
         rows = [_as_header(cells, self.separator) for _, cells in self.above[-2:]]
         if (
             len(rows) == 2
@@ -99,6 +99,9 @@ class Rows:
             return rows[0]
         return self.header
 
+    def _numbered(self, cells: list[str]) -> list[str]:
+        return ["0" if self._words and folded(cell) in self._words else cell for cell in cells]
+
     def _layout(self, separator: str) -> _Layout:
         rows = []
         with contextlib.suppress(DataError):  # With the right separator, reading raises it again.
@@ -106,7 +109,7 @@ class Rows:
                 rows += [row] if _trimmed(row[1]) else []
         headers = [_as_header(cells, separator) for _, cells in rows]
         positions = self._positions or (() if self._names else _numeric_columns(rows))
-        data = [is_data(cells, positions) for _, cells in rows] + [True]
+        data = [is_data(self._numbered(cells), positions) for _, cells in rows] + [True]
         found = [len(self._names & set(map(folded, header))) for header in headers]
         if any(found):
             above = max(range(len(rows)), key=lambda i: (found[i], data[i + 1]))
@@ -117,16 +120,21 @@ class Rows:
         if not self._names and not usual <= len(header) <= usual + (usual > 1):
             header = []
         # What comes before the first number is a row of units, a ruler or a remark.
-        body = list(dropwhile(lambda row: _is_preamble(row[1], len(header)), body))
-        splits = sum(
-            len(cells) > 1 and is_row for (_, cells), is_row in zip(rows, data, strict=False)
-        )
+        body = list(dropwhile(lambda row: _is_preamble(self._numbered(row[1]), len(header)), body))
+        splits = sum(_cleanness(cells) for _, cells in compress(rows, data))
         merit = max(found, default=0), splits
         return _Layout(merit, separator, header, rows[: len(rows) - len(body)], body)
 
 
+def _cleanness(cells: list[str]) -> int:
+    """Score a split: 0 if nothing was split, 1 if a cell still holds a separator, or else 2."""
+    if len(cells) < 2:
+        return 0
+    return 1 if any(re.search(r"[\t;|]", cell.strip()) for cell in cells) else 2
+
+
 def _above_the_data(rows: list[Row], data: list[bool]) -> int:
-    """Settings in a preamble can look like data. They are mixed with text, and end at a header."""
+    """The index of the row above the data, skipping a preamble whose settings look like data."""
     first = data.index(True)
     for index in range(len(rows) - 2, first, -1):
         filled = [cell for cell in rows[index][1] if not is_blank(cell)]
@@ -162,20 +170,23 @@ def is_data(cells: list[str], positions: Collection[int] = ()) -> bool:
     if positions:
         cells = [cells[i] if -len(cells) <= i < len(cells) else "?" for i in positions]
     data = [looks_like_data(cell) for cell in cells if not is_blank(cell)]
-    return bool(data) and (all(data) if positions else 2 * sum(data) >= len(data))
+    if not data:
+        return "." in map(str.strip, cells)
+    return all(data) if positions else 2 * sum(data) >= len(data)
 
 
 def _is_comment(cells: list[str], width: int) -> bool:
-    # "#N/A" and a series called "#3" begin real rows.
-    is_row = is_blank(cells[0]) or (
-        len(cells) == width and is_data(cells[1:]) and cells[0][1:2].isalnum()
-    )
-    return cells[0].lstrip().startswith(_COMMENT_MARKS) and not is_row
+    """Not every "#" begins a comment: "#N/A", "#REF!" and a series called "#3" are data."""
+    first = cells[0].strip()
+    if not first.startswith(_COMMENT_MARKS) or is_blank(first) or FORMULA_ERROR.fullmatch(first):
+        return False
+    return not (len(cells) == width and is_data(cells[1:]) and cells[0][1:2].isalnum())
 
 
 def _is_preamble(cells: list[str], width: int) -> bool:
     says_missing = all(map(is_blank, cells)) and any(cell.strip().isalpha() for cell in cells)
-    return _is_comment(cells, width) or not (any(map(looks_like_data, cells)) or says_missing)
+    has_data = any(map(looks_like_data, cells)) or is_data(cells) or says_missing
+    return _is_comment(cells, width) or not has_data
 
 
 def _usual_width(rows: Iterable[list[str]]) -> int:
