@@ -30,7 +30,7 @@ def everything(folder):
     result = fit(drag_model(), own_share(data), validate=drag_data(series=3, seed=1), **short)
     hidden = wb.Dataset.from_arrays(data[0].t, {"x": data.observed["x"].reshape(37, -1)})
     many = decay_data(series=601, noise=0.02)
-    each = fit(RATES, decay_data(np.linspace(1, 2, 7), series=7, noise=0.02), window=10)
+    each = fit(RATES, decay_data(np.linspace(1, 2, 7), series=7, noise=0.02), window=10, starts=1)
     starts = np.linspace(1, 2, 67)
 
     def total(k):
@@ -48,6 +48,7 @@ def everything(folder):
             "k"
         ],
         "one series": fit(decay_model(wb.Param(1)), many[0]).params["k"],
+        "searched": round(fit(decay_model(wb.Param(1)), many[:9], starts=8).params["k"], 4),
         "per series": each.params["k"],
         "solved": wb.solve(decay_model(2), {"x": starts}, [0, 1]).y["x"],
         "gradient": jax.grad(total)(2.0),

@@ -12,6 +12,11 @@ METHODS = ["gauss-newton", "lbfgs", "adam"]
 fit = functools.partial(wb.fit, progress=False)
 
 
+def lanes_of(result):
+    """The width of the tiles that a fit ended with."""
+    return result._evidence.objective[2]
+
+
 def decay(t, y, u, p):
     return {"x": -p.k * y.x}
 

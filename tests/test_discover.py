@@ -102,8 +102,10 @@ def test_own_candidates_get_their_constants_fitted_or_are_called_inadequate():
 
 
 def test_a_high_sparsity_drops_every_term():
-    with pytest.warns(wb.WorkbenchWarning, match="No formula"):
-        assert discover(drag_fit(), "drag", sparsity=1e5).expression == 0
+    with pytest.warns(wb.WorkbenchWarning, match=r"The longer .*Abs\(v\) does. Lower the sparsity"):
+        law = discover(drag_fit(), "drag", sparsity=1e5)
+    assert law.expression == 0
+    assert "Lower the sparsity" in repr(law)
 
 
 ORDER = np.array([1, 0])

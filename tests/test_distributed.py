@@ -14,7 +14,8 @@ from systems import decay_data, decay_model, fit
 
 import workbench as wb
 
-pytestmark = pytest.mark.slow
+# One job's series share a start that does not suit them all.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The error in .* times the data")]
 PATIENCE = 400
 
 

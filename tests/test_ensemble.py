@@ -1,5 +1,6 @@
 """Batches of solves: chunks, failures, solvers and adjoints."""
 
+import itertools
 import re
 
 import diffrax
@@ -12,7 +13,10 @@ from scipy.interpolate import CubicSpline
 from systems import ROBERTSON_AT_40, decay_model, lag, reference, robertson_model
 
 import workbench as wb
-from workbench.ude import examples
+from workbench.runtime import background
+from workbench.runtime.progress import drive
+from workbench.ude import examples, throughput
+from workbench.ude.solving import ensemble
 
 OTHER_SOLVERS = "Bosh3 Dopri8 ReversibleHeun LeapfrogMidpoint ImplicitEuler Sil3"
 T = np.linspace(0, 1, 4)
@@ -305,3 +309,114 @@ def test_the_budget_sees_vmap():
 
     with pytest.raises(wb.MemoryLimitError, match="100,000 members under vmap"):
         eqx.filter_vmap(solved)(jnp.ones(100_000))
+
+
+def total_of_many(k, memory_limit):
+    model, y0 = decay_model(k), {"x": np.ones(20_000)}
+    return wb.solve(model, y0, T, memory_limit=memory_limit).y["x"].sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jax.jit,
+        jax.grad,
+        lambda f: lambda k: jax.vmap(f)(jnp.full(8, k)),
+        lambda f: lambda k: jax.jit(jax.vmap(jax.grad(f)))(jnp.full(3, k)),
+    ],
+    ids=["jit", "grad", "vmap", "all"],
+)
+def test_the_limit_that_a_refusal_names_is_accepted_under_any_transformation(transform):
+    with pytest.raises(wb.MemoryLimitError) as refusal:
+        transform(lambda k: total_of_many(k, "100kB"))(1.0)
+    enough = re.search('memory_limit="(.*)" would fit', str(refusal.value))[1]
+    found = transform(lambda k: total_of_many(k, enough))(1.0)
+    expected = transform(lambda k: 20_000 * jnp.exp(-k * T).sum())(1.0)
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_limit_that_compiling_a_gradient_passes_is_pointed_out_once():
+    with pytest.warns(wb.WorkbenchWarning, match="Compiling the derivative") as warnings:
+        found = jax.grad(total_of_many)(1.0, "100MB")
+    assert len(warnings) == 1
+    assert float(found) == pytest.approx(-20_000 * np.sum(T * np.exp(-T)), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_gradient_over_thousands_of_steps_and_its_own_derivative_match_the_closed_form(float64):
+    t, starts = np.linspace(0, 400, 7), np.array([1, np.nan, 2])
+
+    def total(w):
+        model = wb.UDE(lambda t, y, u, p: {"x": y.v, "v": -(w**2) * y.x}, ["x", "v"])
+        return jnp.nansum(wb.solve(model, {"x": starts, "v": 0}, t, rtol=1e-10).y["x"])
+
+    found, expected = (
+        jax.jvp(jax.grad(f), (1.3,), (1.0,)) for f in (total, lambda w: 3 * jnp.cos(w * t).sum())
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_default_adjoint_differentiates_the_times_and_a_rule_for_the_start(float64):
+    def total(k, t):
+        model = wb.UDE(lag, ["x"], {"k": k}, initial={"x": lambda u, p: p.k * jnp.sqrt(u.c)})
+        inputs, constants = {"drive": ([0, 1], [0, 3])}, {"c": [4, -1]}
+        found = wb.solve(model, {}, t, inputs=inputs, constants=constants, interpolation="hold")
+        return jnp.nansum(found.y["x"])
+
+    def exact(k, t):
+        return jnp.sum(2 * k * jnp.exp(k * (t[0] - t)) - 3 / k * jnp.expm1(k * (1 - t.clip(1))))
+
+    t = jnp.array([0.5, 0.8, 1.2, 1.5])
+    found, expected = (np.hstack(jax.grad(f, (0, 1))(0.7, t)) for f in (total, exact))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_pauses_between_steps_change_no_result(monkeypatch):
+    whole = drained(1.0, [4, 9, 0.04], T)
+    monkeypatch.setattr(ensemble._Pace, "learn", lambda *_: None)  # One step in each call.
+    paused = drained(1.0, [4, 9, 0.04], T)
+    np.testing.assert_array_equal(paused.y["x"], whole.y["x"])
+    assert paused.failures == whole.failures != []
+
+
+def test_a_job_reports_and_stops_within_a_chunk_that_would_take_hours():
+    model = wb.UDE(lambda t, y, u, p: {"x": y.v, "v": -y.x}, ["x", "v"])
+    y0, seen = {"x": np.ones(1000), "v": 0}, []
+    job = throughput.throughput_job(model, y0, [0, 1e8], 1000, max_steps=10**9)
+    with jax.enable_x64(True):
+        result = drive(job, seen.append)
+    assert [(x.interim, x.activity[:21]) for x in seen] == [(True, "solving 1,000 members")]
+    assert (result.status, result.solution, result.timings) == ("stopped", None, [])
+    assert "Stopped before" in repr(result)
+
+
+@pytest.mark.parametrize("solves", [0, 1])
+def test_a_panel_that_is_stopped_in_a_solve_shows_what_it_has(solves, monkeypatch):
+    calls = itertools.count()
+
+    def solve(*args, **options):
+        if next(calls) == solves:
+            while True:
+                background.stop_if_asked()
+        return wb.solve(*args, **options)
+
+    monkeypatch.setattr(throughput, "solve", solve)
+    panel = wb.ui.ensemble_panel(decay_model(), {"x": np.ones(2)}, T)
+    panel.stop()
+    result = panel.result(90)
+    assert (result.status, result.timings, len(panel.table())) == ("stopped", [], 1)
+    assert (result.solution is not None) == bool(solves)
+
+
+def test_failures_are_counted_by_reason():
+    model = wb.UDE(lambda t, y, u, p: {"x": y.x**2}, ["x"])
+    starts = np.array([np.nan] * 3 + [0.1] + [5.0] * 4)  # From 5, it is infinite at t = 0.2.
+    panel = wb.ui.ensemble_panel(model, {"x": starts}, np.array([0.0, 1.0]))
+    result = panel.result(90)
+    for text in (repr(result), repr(result.solution)):
+        assert re.search(r"4 blown up +The first is \w+ 4: after t = 0.(2|199)", text)
+        assert re.search(r"3 not finite +The first is \w+ 0", text)
+    assert panel.table()[["failed", "blown up", "not finite"]].values.tolist() == [[7, 4, 3]]

@@ -78,6 +78,7 @@ def test_physics_and_network_train_together(method):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The error in .* ended at a bound")
 def test_bounds_hold_at_every_step_and_the_rest_adapts(method):
     def offset_decay(t, y, u, p):
         return {"x": p.source - p.k * y.x}

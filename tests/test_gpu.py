@@ -12,26 +12,22 @@ import pytest
 from jax._src.core import jaxprs_in_params
 from jax.extend.backend import get_backend
 from jax.interpreters.mlir import ModuleContext
-from systems import decay_data, decay_model, drag_data, drag_model, fit, robertson_model
+from systems import decay_data, decay_model, drag_data, drag_model, fit, lanes_of, robertson_model
 
 import workbench as wb
 from workbench.runtime import doctor
-from workbench.ude.fitting import tiles, windows
+from workbench.ude.fitting import footprint, passes, tiles
+
+FIT_KERNELS = {"gather", "simulate", "linearise", "pull_back", "spread", "_probe"}
 
 
 def coupled(t, y, u, p):
     return {"z": p.matrix @ y.z + p.net}
 
 
-def coupled_model():
-    params = {"matrix": wb.Param(-np.eye(6)), "net": wb.Neural("z", outputs=6, width=8, depth=2)}
-    return wb.UDE(coupled, {"z": 6}, params)
-
-
-def coupled_fit(**options):
-    t = np.linspace(0, 1, 9)
-    z = np.exp(-t)[:, None] * np.random.default_rng(0).normal(size=(5, 1, 6))
-    return fit(coupled_model(), wb.Dataset.from_arrays(t, {"z": z}), max_steps=2, **options)
+def coupled_model(size=6):
+    network = wb.Neural("z", outputs=size, width=8, depth=2)
+    return wb.UDE(coupled, {"z": size}, {"matrix": wb.Param(-np.eye(size)), "net": network})
 
 
 def field(t):
@@ -62,8 +58,8 @@ def check_lowering(function, *arguments):
 
 @pytest.fixture
 def lowered(monkeypatch):
-    """The names of the functions that the workbench compiles, each checked for CUDA."""
-    names, jit = set(), jax.jit
+    """The calls to the host in each function that the workbench compiles, once it has lowered."""
+    names, jit = {}, jax.jit
 
     def checking(function, **options):
         compiled, seen = jit(function, **options), []
@@ -75,7 +71,8 @@ def lowered(monkeypatch):
                 isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)
             ):
                 seen.append(check_lowering(compiled, *arguments))
-                names.add(function.__name__)
+                calls = host_calls(compiled.trace(*arguments).jaxpr.jaxpr)
+                names[function.__name__] = names.get(function.__name__, []) + list(calls)
             return compiled(*arguments)
 
         call.lower = compiled.lower
@@ -88,16 +85,21 @@ def lowered(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 def test_the_fits_kernels_lower_for_cuda_and_call_nothing_on_the_host(lowered):
-    result = coupled_fit(method="lbfgs")
-    wb.predict(result, wb.Dataset.from_arrays([0, 1], {"z": np.ones((1, 2, 6))}))
-    assert lowered >= {"simulate", "linearise", "pull_back", "spread", "_probe"}
+    size = 7  # No other test fits as many states, so every kernel is compiled here.
+    t = np.linspace(0, 1, 9)
+    z = np.exp(-t)[:, None] * np.random.default_rng(0).normal(size=(5, 1, size))
+    data = wb.Dataset.from_arrays(t, {"z": z})
+    wb.predict(fit(coupled_model(size), data, max_steps=2, method="lbfgs"), data[0])
+    assert lowered.keys() >= FIT_KERNELS
+    assert not {name for name, calls in lowered.items() if calls}
     lowered.clear()
     stiff = wb.UDE(
         lambda *args: robertson_model().rhs(*args), list("abc"), robertson_model().params
     )
     first = {"a": [1, 0.7], "b": [0, 1e-5], "c": [0, 0.3]}
     wb.predict(stiff, wb.Dataset.from_arrays([0, 4e4], first))
-    assert lowered >= {"simulate", "linearise"}
+    assert lowered.keys() >= {"simulate", "linearise"}
+    assert not {name for name, calls in lowered.items() if calls}
 
 
 def test_a_deconvolution_step_lowers_for_cuda(lowered):
@@ -129,10 +131,10 @@ def test_a_spherical_tensor_lowers_for_cuda():
 def test_an_accelerators_wide_tiles_give_the_same_fit(monkeypatch, float64):
     data = decay_data(series=900, noise=0.02)
     expected = fit(decay_model(wb.Param(1)), data)
-    for module in (tiles, windows):
+    for module in (footprint, passes, tiles):
         monkeypatch.setattr(module, "on_accelerator", lambda: True)
     found = fit(decay_model(wb.Param(1)), data)
-    assert found._evidence.steps[2] > expected._evidence.steps[2] or jax.default_backend() != "cpu"
+    assert lanes_of(found) > lanes_of(expected) or jax.default_backend() != "cpu"
     assert found.params["k"] == pytest.approx(expected.params["k"], rel=1e-10)
 
 

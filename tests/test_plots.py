@@ -1,10 +1,14 @@
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from systems import decay_model, drag_data, drag_model, fit, true_drag
 
 import workbench as wb
+from workbench.runtime.display import as_table
+from workbench.ude.visited import inputs_visited
 
 matplotlib.use("agg")
 
@@ -47,3 +51,29 @@ def test_a_fit_draws_its_history_and_its_term():
 def test_a_series_that_is_not_there_is_refused():
     with pytest.raises(wb.WorkbenchError, match="positions below 1"):
         wb.solve(decay_model(), {"x": 1}, [0, 1]).plot(3)
+
+
+def test_residuals_are_the_measurements_less_the_prediction():
+    data = drag_data()
+    solution = wb.predict(drag_model(), data, warmup=5)
+    (line,) = solution.plot_residuals([7]).axes[0].lines
+    name = next(iter(data.observed))
+    np.testing.assert_array_equal(line.get_xdata(), data[7].t[5:])
+    expected = data[7].observed[name] - solution.y[name][7]
+    np.testing.assert_array_equal(line.get_ydata(), expected[5:])
+
+
+def test_a_terms_inputs_are_taken_on_the_models_path():
+    model = wb.UDE(lambda t, y, u, p: {"x": -y.x + 0 * p.f}, ["x"], {"f": wb.Neural("t", "x")})
+    t = np.linspace(0, 2, 9)
+    found = inputs_visited(model, "f", wb.Dataset.from_arrays(t, {"x": 3 * np.exp(-t)}))
+    np.testing.assert_allclose(np.sort(found["t"]), t)
+    np.testing.assert_allclose(found["x"], 3 * np.exp(-found["t"]), rtol=1e-3)
+
+
+def test_a_wide_table_continues_below_with_its_first_column():
+    frame = pd.DataFrame({"run": [7]} | {f"column{i}": [i + 0.5] for i in range(12)})
+    tables = BeautifulSoup(as_table(frame), "html.parser").find_all("table")
+    cells = [[cell.text for cell in table.find_all("td")] for table in tables]
+    assert [first for first, *_ in cells] == ["7", "7"]
+    assert [float(x) for _, *rest in cells for x in rest] == frame.iloc[0, 1:].tolist()

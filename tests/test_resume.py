@@ -7,20 +7,22 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
 import pytest
-from systems import decay_data, decay_model, drag_data, drag_model, drag_paths, fit
+from systems import decay_data, decay_model, drag_data, drag_model, drag_paths, fit, lanes_of
 
 import workbench as wb
+from workbench.runtime.digests import program_digest
 
 MOMENTUM = optax.sgd(0.02, momentum=0.9)
 
 
 def raising(error, every):
     def callback(progress):
-        if not progress.step % every:
+        if not (progress.interim or progress.step % every):
             raise error
 
     return callback
@@ -174,10 +176,11 @@ def test_another_file_is_not_taken_for_a_checkpoint(write, path):
 def test_a_checkpoint_keeps_its_tile_size_when_there_is_more_memory(path):
     call = {"model": drag_model(), "data": drag_data(), "max_steps": 12}
     tight = {"memory_limit": "1MB"}
-    fit(**call, **tight, checkpoint=path, callback=raising(StopIteration, 4))
-    expected = fit(**call, **tight)
-    assert_identical(fit(**call, checkpoint=path), expected)
-    assert expected.loss != fit(**call).loss
+    begun = fit(**call, **tight, checkpoint=path, callback=raising(StopIteration, 4))
+    resumed, expected = fit(**call, checkpoint=path), fit(**call, **tight)
+    assert len(begun.history) < len(resumed.history)
+    assert lanes_of(resumed) == lanes_of(expected) < lanes_of(fit(**call))
+    assert_identical(resumed, expected)
 
 
 HALVING = wb.Dataset.from_arrays([0, 1, 2, 3], {"x": [[8, 4, 2, 1], [4, 2, 1, 0.5]]})
@@ -192,3 +195,37 @@ def test_a_checkpoint_of_format_1_resumes(method, path):
     found = fit(decay_model(wb.Param(1)), HALVING, checkpoint=path, **call)
     assert steps[0] == 3
     assert found.params["k"] == pytest.approx(np.log(2), rel=1e-2)
+
+
+def spring_with_mass(t, y, u, p):
+    """A linear solve is printed apart from the rest of a traced program."""
+    slopes = jnp.linalg.solve(jnp.eye(2), jnp.array([y.v, p.drag - p.stiffness * y.x]))
+    return {"x": slopes[0], "v": slopes[1]}
+
+
+def exact_spring():
+    t, phase = np.arange(41) / 8, np.arange(6)[:, None]
+    x, v = np.cos(2 * t + phase), -2 * np.sin(2 * t + phase)
+    data = wb.Dataset.from_arrays(t, {"x": np.round(x * 128) / 128, "v": np.round(v * 128) / 128})
+    return wb.UDE(spring_with_mass, ["x", "v"], drag_model().params), data
+
+
+@pytest.mark.filterwarnings("ignore:.*was made with JAX")
+@pytest.mark.parametrize("made_in", ["terminal", "batch"])
+def test_a_checkpoint_of_format_1_goes_on_from_its_stage_whatever_its_colours(made_in, path):
+    path.write_bytes((Path(__file__).parent / f"format_1/{made_in}.safetensors").read_bytes())
+    model, data = exact_spring()
+    before = wb.load(path, like=model).history
+    found = fit(model, data, checkpoint=path, max_steps=30)
+    pd.testing.assert_frame_equal(found.history[: len(before)], before)
+    first, last = found.history.iloc[len(before)], before.iloc[-1]
+    assert (first["window"], first["loss"] < 1.2 * last["loss"]) == (last["window"], True)
+    assert found.params["stiffness"] == pytest.approx(4, rel=1e-3)
+
+
+def test_a_digest_is_the_same_in_colour(monkeypatch):
+    program = jax.make_jaxpr(lambda x: jnp.sin(x) * 2)(1.0)
+    plain = program_digest(program)
+    monkeypatch.setattr(type(program), "__str__", lambda x: x.pretty_print(use_color=True))
+    assert "\x1b[" in str(program)
+    assert program_digest(program) == plain

@@ -1,5 +1,6 @@
 """Fits to stiff equations, and to a state of many cells."""
 
+import diffrax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,6 +50,15 @@ def test_a_stiff_fit_estimates_its_start_from_noisy_data(method):
 def test_predict_turns_to_implicit_steps(names):
     found = wb.predict(robertson_model(), robertson_data(EVEN, names), warmup=0).y
     np.testing.assert_allclose([found[name][0, -1] for name in "abc"], ROBERTSON_AT_40, rtol=1e-4)
+
+
+@slow
+def test_several_tiles_of_implicit_steps_do_not_deadlock():
+    t, rates = np.linspace(0, 1, 9), np.linspace(1, 2, 12)
+    x = np.ones((200, 1, 1)) * np.exp(-np.outer(t, rates))
+    model = wb.UDE(lambda t, y, u, p: {"x": -p.k * rates * y.x}, {"x": 12}, {"k": wb.Param(1.2)})
+    found = fit(model, wb.Dataset.from_arrays(t, {"x": x}), solver=diffrax.Kvaerno3())
+    assert found.params["k"] == pytest.approx(1, rel=1e-3)
 
 
 def spreading(t, y, u, p):

@@ -98,9 +98,9 @@ def product(t, y, u, p):
 def test_parameters_that_the_data_cannot_pin_down_are_named(rhs, params, message, noise):
     with pytest.warns(wb.WorkbenchWarning, match=message):
         result = fit(wb.UDE(rhs, ["x"], params | {"c": wb.Param(0.1)}), decay_data(noise=noise))
-    with pytest.warns(wb.WorkbenchWarning) as caught:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         errors = result.stderr
-    assert message in str(caught[0].message)
+    assert not any(message in str(x.message) for x in caught)  # It has been said once.
     assert [name for name in errors if np.isfinite(errors[name])] == ["c"]
 
 

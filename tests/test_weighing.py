@@ -8,6 +8,9 @@ from systems import METHODS, decay_data, decay_model, fit, lag, spring
 
 import workbench as wb
 
+# For data that contradict the model on purpose.
+misfits = pytest.mark.filterwarnings("ignore:The error in .* times the data's noise")
+
 T = np.linspace(0, 1.5, 20)
 
 
@@ -23,6 +26,7 @@ def best_rate(residuals):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@misfits
 def test_noise_levels_weigh_the_quantities(method):
     a, b = np.exp(-2 * T), np.exp(-3 * T)
     data = wb.Dataset.from_arrays(T, {"a": a, "b": b})
@@ -93,6 +97,7 @@ def test_twenty_periods_with_a_hidden_velocity_and_30_percent_blank(guess):
     assert wb.predict(result.model, data).rmse["x"] < 0.11
 
 
+@misfits
 def test_the_loss_is_that_of_an_unbroken_simulation_whatever_the_window():
     t = np.linspace(0, 30, 200)
     data = wb.Dataset.from_arrays(t, {"x": np.cos(t + t**2 / 100)})

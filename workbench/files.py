@@ -3,6 +3,7 @@
 from typing import Any
 
 from workbench.data.dataset import Dataset
+from workbench.data.track import Track
 from workbench.imaging.phantoms import Phantom
 from workbench.imaging.result import Deconvolution
 from workbench.runtime.errors import WorkbenchError, listing
@@ -16,7 +17,7 @@ from workbench.ude import throughput
 from workbench.ude.formula import Formula
 from workbench.ude.law import Law
 from workbench.ude.result import Fit
-from workbench.ude.solution import Failure, Solution
+from workbench.ude.solution import Failure, Noise, Solution
 from workbench.ude.uncertainty.covariance import Covariance
 
 # These names, and each class's field names, are part of the file format.
@@ -29,6 +30,7 @@ RESULTS: dict[str, type] = {
     "Formula": Formula,
     "Law": Law,
     "Minimum": Minimum,
+    "Noise": Noise,
     "Phantom": Phantom,
     "Quadrature": Quadrature,
     "Scaled": Scaled,
@@ -38,6 +40,7 @@ RESULTS: dict[str, type] = {
     "StudySetting": study.Setting,
     "Throughput": throughput.Throughput,
     "Timing": throughput.Timing,
+    "Track": Track,
 }
 
 

@@ -1,9 +1,12 @@
 """Turn a learned term into a formula."""
 
+import math
 import time
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -11,9 +14,10 @@ import numpy as np
 import pandas as pd
 
 from workbench.data.dataset import Dataset
+from workbench.runtime.background import in_background
 from workbench.runtime.devices import current_device, working_dtype
 from workbench.runtime.errors import WorkbenchError, positive_number, whole_number
-from workbench.runtime.events import warn
+from workbench.runtime.events import collected_warnings, warn
 from workbench.runtime.progress import Job, Progress, Stop, relayed, run
 from workbench.runtime.team import Team
 from workbench.ude.discovery.candidates import candidates_for
@@ -29,8 +33,9 @@ from workbench.ude.model import require_term
 from workbench.ude.neural import Neural
 from workbench.ude.result import Fit, data_of, weighing_of
 
-_MOST_INPUTS, _MOST_TERMS = 8, 600
+_MOST_INPUTS, _MOST_TERMS = 8, 1200
 _ALTERNATIVES = 6
+_FAR_BETTER = 9
 
 
 def discover(
@@ -77,34 +82,42 @@ def discover_job(
     network = require_term(fit.model, term)
     if not isinstance(network, Neural) or not network.trained:
         raise WorkbenchError(f"{term!r} is not a trained network, so there is nothing to discover.")
-    data, window = data_of(fit, data, "discover"), int(fit.history["window"].iloc[-1])
+    data = data_of(fit, data, "discover")
+    window = int(fit.history["window"].iloc[-1] if len(fit.history) else data.lengths.max())
     limits = whole_number("max_terms", max_terms), positive_number("sparsity", sparsity)
     # Each process of a distributed job searches its own data.
     alone = (
         partial(jax.default_device, current_device()) if Team.current().size > 1 else nullcontext
     )
     began = time.perf_counter()
-    reference, x64 = _reference(fit, term, data, window)
-    searching = _search(fit, term, reference, began, candidates, *limits)
-    search, last, stopped = yield from relayed(searching, partial(jax.enable_x64, x64))
+    preparing = partial(_reference, fit, term, data, window)
+    (reference, x64), stopped = yield from _to_its_end(preparing, began)
+    searching = _search(fit, term, reference, began, stopped, candidates, *limits)
+    search, last, stopped_later = yield from relayed(searching, partial(jax.enable_x64, x64))
+    stopped |= stopped_later
 
     best = search.ranked()[0]
     if not np.isfinite(best.loss):
         raise WorkbenchError("Every formula that was tried blows up. Give other candidates.")
-    model, final, unknowns = search.model(best), None, Unknowns(search.model(best))
+    model, final, unknowns = search.model(best), None, Unknowns.of(search.model(best))
+    adequate = _is_adequate(search, best, reference.weights)
+    remark = _failure_of_network(search, term)
+    if not adequate:
+        remark = f"{_shortfall(search, term, reference.weights, stopped, *limits)} {remark}".strip()
     if not stopped and len(unknowns.shared) + len(unknowns.per_series):
         options = reference.weighing._asdict() | {
-            "window": window if window < data.lengths.max() else None
+            "window": window if window < data.lengths.max() else None,
+            "starts": 1,
         }
-        final, _, stopped = yield from relayed(fit_job(model, data, **options), alone, last)
+        # That an inadequate formula fits badly is said once, below. Its fit keeps its notes.
+        job = relayed(fit_job(model, data, **options), alone, last)
+        heard = nullcontext if adequate else collected_warnings
+        (final, _, stopped), _, _ = yield from relayed(job, heard)
         model = final.model
-    if not (adequate := _is_adequate(search, best, reference.weights)):
-        warn(
-            f"No formula of up to {max_terms} terms fits as well as the network {term!r}: the "
-            f"closest has {best.loss / search.network.loss:.3g} times its loss. Give other "
-            "candidates, raise max_terms, or keep the network."
-        )
-    return Law(model, term, adequate, _table(search, term), final, "stopped" if stopped else "done")
+    if remark:
+        warn(remark)
+    status = "stopped" if stopped else "done"
+    return Law(model, term, adequate, _table(search, term), final, status, remark or None)
 
 
 def _reference(fit: Fit, term: str, data: Dataset, window: int) -> tuple[Reference, bool]:
@@ -122,6 +135,7 @@ def _search(
     term: str,
     reference: Reference,
     began: float,
+    stopped: bool,
     candidates: Any,
     most: int,
     sparsity: float,
@@ -134,32 +148,106 @@ def _search(
             f"{_MOST_INPUTS}. Pass candidates, or use a pointwise network."
         )
     points, values = reference.visited()
-    found = candidates_for(candidates, names, points)
+    found = candidates_for(candidates, names, points, network.symmetry)
     if len(found) * values.shape[1] > _MOST_TERMS:
         raise WorkbenchError(
             f"{len(found)} candidates for each of {values.shape[1]} outputs are more than the "
             f"{_MOST_TERMS} terms that the search can hold. Pass fewer candidates."
         )
-    search = Search(
-        fit.model, term, reference, Library(network, found, points, values), most, sparsity
-    )
-    for step, _ in enumerate(search.run(), 1):
-        best, paused = search.ranked()[0], time.perf_counter()
-        activity = f"best so far {search.model(best).params[term]!r}"
-        try:
-            yield Progress(step, best.loss, paused - began, activity, model=search.model(best))
-        except Stop:
-            break
-        began += time.perf_counter() - paused
+
+    def first_trial() -> tuple[Search, Iterator[Trial]]:
+        library = Library(network, found, points, values)
+        search = Search(fit.model, term, reference, library, most, sparsity)
+        next(trials := search.run())
+        return search, trials
+
+    def timed() -> Progress:
+        return replace(progress, seconds=time.perf_counter() - began)
+
+    (search, trials), stopped_meanwhile = yield from _to_its_end(first_trial, began)
+    with suppress(Stop):
+        for step in count(1):
+            best, paused = search.ranked()[0], time.perf_counter()
+            activity = f"best so far {search.model(best).params[term]!r}"
+            yield (
+                progress := Progress(
+                    step, best.loss, paused - began, activity, model=search.model(best)
+                )
+            )
+            began += time.perf_counter() - paused
+            if (
+                stopped
+                or stopped_meanwhile
+                or not (yield from in_background(partial(next, trials, None), timed))
+            ):
+                break
     return search
 
 
-def _is_adequate(search: Search, best: Trial, weights: int) -> bool:
+def _to_its_end(
+    work: Callable[[], Any], began: float
+) -> Generator[Progress, None, tuple[Any, bool]]:
+    """Until one formula has been tried there is no result to give, so a stop is only noted."""
+
+    def status() -> Progress:
+        return Progress(0, math.nan, time.perf_counter() - began, "preparing the search")
+
+    stopped = False
+    with closing(in_background(work, status)) as job:
+        while True:
+            try:
+                yield next(job)
+            except Stop:
+                stopped = True
+            except StopIteration as finished:
+                return finished.value, stopped
+
+
+def _is_adequate(search: Search, trial: Trial, weights: int) -> bool:
+    return _matches_network(search, trial, weights) and not any(x.misfit for x in trial.residuals)
+
+
+def _matches_network(search: Search, best: Trial, weights: int) -> bool:
     """Its excess loss is either what a network gains by chance, or a small part of all there is."""
     network, values = search.network.loss, search.independent_values
     excess, whole = best.loss - network - LEAST_LOSS, search.trials[frozenset()].loss - network
     by_chance = min(weights / values + 4 * np.sqrt(weights) / values, 2) * network
     return bool(excess <= max(by_chance, min(0.5 * network, 0.05 * whole)))
+
+
+def _shortfall(
+    search: Search, term: str, weights: int, stopped: bool, most: int, sparsity: float
+) -> str:
+    """Why the chosen formula is not adequate, and what to do about it."""
+    ranked = search.ranked()
+    if _matches_network(search, ranked[0], weights):
+        return (
+            f"The formula for {term!r} does not fit the data, and nor does its network. "
+            f"{next(x for x in ranked[0].residuals if x.misfit)}. Improve the fit first, or give "
+            "other candidates."
+        )
+    which, advice = f"of up to {most} terms", "Give other candidates or raise max_terms."
+    if rival := next((x for x in ranked if _is_adequate(search, x, weights)), None):
+        formula = search.model(rival).params[term]
+        which, advice = "this short", f"The longer {formula!r} does. Lower the sparsity to get it."
+    elif stopped:
+        which, advice = "tried before the stop", "Let the search run to its end."
+    elif sparsity > 1:
+        which, advice = "tried at this sparsity", "Lower it, so that longer ones are tried."
+    return (
+        f"No formula {which} fits as well as the network {term!r}: the chosen one has "
+        f"{ranked[0].loss / search.network.loss:.3g} times its loss. {advice}"
+    )
+
+
+def _failure_of_network(search: Search, term: str) -> str:
+    ratio = search.network.loss / (search.ranked()[0].loss + LEAST_LOSS)
+    if ratio < _FAR_BETTER or not any(x.patterned for x in search.network.residuals):
+        return ""
+    return (
+        f"The fit of the network {term!r} had failed: its error is {ratio**0.5:,.0f} times the "
+        "formula's. Use the law's model and parameters, and not those of that fit."
+    )
 
 
 def _table(search: Search, term: str) -> pd.DataFrame:

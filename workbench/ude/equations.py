@@ -12,7 +12,7 @@ from workbench.runtime.errors import WorkbenchError, listing, suggest
 from workbench.ude.formula import Formula
 from workbench.ude.model import UDE, InitialRule, Shape
 from workbench.ude.neural import Neural
-from workbench.ude.param import Param
+from workbench.ude.param import value_of
 
 
 class UnknownNameError(WorkbenchError, AttributeError):
@@ -75,6 +75,8 @@ class Equations(eqx.Module):
     reads_time: bool = eqx.field(static=True, default=True)
     fingerprint: object = eqx.field(static=True, default=None)
     """Changes when the user's functions do, so that no stale compiled code is run."""
+    events: tuple[str, ...] = eqx.field(static=True, default=())
+    """The kinds of event, in the order of their amounts."""
 
     def slope(self, t: Any, y: jax.Array, u: jax.Array) -> jax.Array:
         states = self.model.states
@@ -100,24 +102,45 @@ class Equations(eqx.Module):
         _, u_names, p_names = self._names(t, None, u)
         for name, rule in self.model.initial.items():
             is_rule = isinstance(rule, InitialRule)
-            value = rule.function(u_names, p_names) if is_rule else _value_of(rule)
+            value = rule.function(u_names, p_names) if is_rule else value_of(rule)
             states[name] = _shaped(value, states[name].shape, "initial", name)
         return join(states.values())
 
-    def _names(self, t: Any, y: jax.Array | None, u: jax.Array) -> tuple[Names, Names, Names]:
+    def jump(self, t: Any, y: jax.Array, u: jax.Array, amounts: jax.Array) -> jax.Array:
+        """The states just after an event."""
+        assert self.model.jump is not None
+        states = split(y, self.model.states)
+        changed = _returned("jump", self.model.jump(t, *self._names(t, y, u, amounts)))
+        if not changed:
+            raise WorkbenchError(
+                f"jump names no state. Return those that change, among {listing(states)}."
+            )
+        for name, value in changed.items():
+            if name not in states:
+                raise WorkbenchError(f"jump returns {name!r}, not a state. {suggest(name, states)}")
+            states[name] = _shaped(value, states[name].shape, "jump", name)
+        return join(states.values())
+
+    def _names(
+        self, t: Any, y: jax.Array | None, u: jax.Array, amounts: jax.Array | None = None
+    ) -> tuple[Names, Names, Names]:
         states = {} if y is None else split(y, self.model.states)
         signals = {name: u[index] for index, name in enumerate(self.signals)}
+        if amounts is not None:
+            signals |= {name: amounts[index] for index, name in enumerate(self.events)}
         known = signals | states | {"t": t}
         params = {
             name: _Deferred(name, value, known)
             if isinstance(value, Neural | Formula)
-            else _value_of(value)
+            else value_of(value)
             for name, value in self.model.params.items()
         }
         groups = {"y": states, "u": signals, "p": params}
 
         def names(label: str, fix: str) -> Names:
             def explain(name: str) -> str:
+                if label == "u" and name in self.events:
+                    return "It is an event, whose amount only jump can read."
                 homes = [other for other, values in groups.items() if name in values]
                 return f"There is a {homes[0]}.{name}." if homes else fix
 
@@ -155,10 +178,6 @@ def join(parts: Iterable[jax.Array]) -> jax.Array:
     return jnp.concatenate([part.ravel() for part in parts])
 
 
-def _value_of(parameter: Any) -> Any:
-    return parameter.value if isinstance(parameter, Param) else parameter
-
-
 def _returned(role: str, values: Any) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         kind = "an array" if eqx.is_array(values) else f"a {type(values).__name__}"
@@ -175,6 +194,7 @@ def _shaped(value: Any, shape: Shape | None, role: str, name: str) -> jax.Array:
     if shape is not None and array.shape not in {(), shape}:
         raise WorkbenchError(
             f"{role} gives {name!r} the shape {array.shape}, but that state has shape {shape}. "
-            f"Index the value, or declare the shape: states={{{name!r}: {array.shape}}}."
+            f"Index the value, or declare the shape: states={{{name!r}: {array.shape}}}. To give "
+            "each member its own value of a parameter, use solve(params=)."
         )
     return jnp.broadcast_to(array.astype(float), array.shape if shape is None else shape)

@@ -2,43 +2,24 @@
 
 import inspect
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import diffrax
 import optax
 
 from workbench.data.dataset import Dataset
-from workbench.data.shares import share_of
-from workbench.runtime.errors import WorkbenchError
-from workbench.runtime.memory import Budget, MemoryLimit
-from workbench.runtime.progress import Job, Progress, run
-from workbench.runtime.stepping import stepped
+from workbench.runtime.memory import MemoryLimit
+from workbench.runtime.progress import Job, Progress, run, time_limited
 from workbench.runtime.storage.disk import as_path
 from workbench.runtime.team import Team
-from workbench.ude.fitting.changes import Changes, apply
-from workbench.ude.fitting.checks import (
-    check_data,
-    check_parameters,
-    check_resolution,
-)
-from workbench.ude.fitting.choice import choose
-from workbench.ude.fitting.footprint import lanes_that_fit, require_room_for_data
-from workbench.ude.fitting.held_out import HeldOut
+from workbench.ude.fitting.job import one_fit
 from workbench.ude.fitting.method import Status
-from workbench.ude.fitting.misfit import checked_weighing
-from workbench.ude.fitting.options import Options
-from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.record import Record
-from workbench.ude.fitting.resume import capture, checkpoint_for, require_one_fit, restore
-from workbench.ude.fitting.sampling import Sampler
-from workbench.ude.fitting.schedule import Schedule
-from workbench.ude.fitting.unknowns import Unknowns
+from workbench.ude.fitting.options import Changes, Options
 from workbench.ude.model import UDE, require_model
-from workbench.ude.result import Fit, covariance_of, evidence_of, with_evidence
+from workbench.ude.result import Fit, evidence_of, with_evidence
 from workbench.ude.uncertainty.seeds import one_after_another, reseeded
 
 
@@ -48,6 +29,7 @@ def fit(
     *,
     validate: Dataset | None = None,
     method: str | optax.GradientTransformation = "auto",
+    solver: diffrax.AbstractSolver | None = None,
     batch_size: int | None = None,
     resample: bool = True,
     learning_rate: float | None = None,
@@ -57,8 +39,10 @@ def fit(
     robust: bool = False,
     changes: Changes | None = None,
     max_steps: int | None = None,
+    max_seconds: float | None = None,
     seed: int = 0,
     seeds: int = 1,
+    starts: int | str = "auto",
     memory_limit: MemoryLimit = None,
     checkpoint: str | os.PathLike[str] | None = None,
     callback: Callable[[Progress], Any] | None = None,
@@ -69,6 +53,7 @@ def fit(
     Args:
         validate: Held-out series. Their loss is tracked, and chooses the model to keep.
         method: "auto", "gauss-newton", "adam", "lbfgs" or an Optax optimiser.
+        solver: One of Diffrax's Runge-Kutta solvers. By default it follows the equations.
         batch_size: Series per step. Without it, Adam takes 64, and the others grow to all.
         resample: Draw a new batch at each step. If false, one sample of `batch_size` is kept.
         learning_rate: Adam's first step length, relative to each parameter's size.
@@ -77,10 +62,14 @@ def fit(
         log: Compare the logarithms of these quantities, or of all if true.
         robust: Use Cauchy's loss, so that outliers count for little.
         changes: Maps a step to the `learning_rate` or `batch_size` that holds from there on.
+        max_seconds: After this long, the best model so far comes back as "stopped".
         seeds: Fit this many times from different first weights. `predict` takes their median.
+        starts: How many starting points to try for the physical parameters. With "auto", a search
+            runs only if the guess fails or ends badly. 1 keeps to the guess.
         memory_limit: The most memory to add, such as "2GB". By default, what is free.
         checkpoint: A file to save to, at intervals and on an interrupt. The same call resumes it.
-        callback: Called after each step. It may raise `StopIteration` to end the fit.
+        callback: Called after each step, and about once a second in a long one. It may raise
+            `StopIteration` to end the fit.
         progress: Whether to show a progress line.
 
     >>> import numpy as np
@@ -108,12 +97,14 @@ def fit_job(model: UDE, data: Dataset, **given: Any) -> Job[Fit]:
         require_model(model)
         options = Options(**default_options() | given)
         if options.seeds == 1:
-            return (yield from _one_fit(model, data, options, team))
+            job = one_fit(model, data, options, team)
+            return (yield from time_limited(job, options.max_seconds))
         jobs: list[Callable[[], Job[Fit]]] = [
-            partial(_one_fit, member, data, _for_member(options, number), team)
+            partial(one_fit, member, data, _for_member(options, number), team)
             for number, member in enumerate(reseeded(model, options.seeds))
         ]
-        members = yield from one_after_another(jobs, lambda fit: fit.status == Status.STOPPED)
+        every = one_after_another(jobs, lambda fit: fit.status == Status.STOPPED)
+        members = yield from time_limited(every, options.max_seconds)
     return _best_of(members)
 
 
@@ -129,88 +120,3 @@ def _best_of(fits: list[Fit]) -> Fit:
     best = min(members, key=lambda fit: fit.loss if fit.held_out is None else fit.held_out)
     status = Status.STOPPED.value if fits[-1].status == Status.STOPPED else best.status
     return with_evidence(replace(best, members=tuple(members), status=status), evidence_of(best))
-
-
-def _one_fit(model: UDE, data: Dataset, options: Options, team: Team) -> Job[Fit]:
-    began, validate, window = time.perf_counter(), options.validate, options.window
-    check_data(data, validate)
-    weighing = checked_weighing(options.noise, options.log, options.robust, data)
-    data, pool, gathers = share_of(data, team)
-    budget = Budget.now(options.memory_limit)
-    require_room_for_data(budget, model, data, validate)
-    problem, validation = Problem(Unknowns(model), data, weighing, pool), None
-    if validate is not None:
-        checked_weighing(options.noise, weighing.log, options.robust, validate)
-        validate, pool, _ = share_of(validate, team)
-        validation = Problem(problem.unknowns, validate, weighing, pool, like=problem)
-    warnings = check_parameters(problem) + check_resolution(problem)
-    choice = choose(problem, options.method, options.batch_size, options.learning_rate)
-    names = "method", "batch_size", "resample", "seed", "learning_rate", "window"
-    settings = {name: getattr(options, name) for name in names}
-    limit = options.max_steps or choice.max_steps
-    if team.size > 1:
-        require_one_fit(problem, settings | {"max_steps": limit, "method": choice.name}, team)
-    file = None
-    if options.checkpoint is not None:
-        file = checkpoint_for(options.checkpoint, problem, validation, settings, team)
-    saved = file and file.resume(model)
-    sampler = Sampler(problem, choice.batch_size, options.resample, options.seed)
-    widest = partial(lanes_that_fit, budget, problem, choice, sampler, window, validate)
-    problem.most_lanes = widest()
-    schedule = Schedule(problem, choice.method, sampler, window, limit)
-    held_out = None
-    if validation is not None:
-        held_out = HeldOut(validation, problem, schedule.shortest, window, options.seed)
-    record = Record(schedule, choice, held_out, gathers)
-    record.warn(warnings)
-
-    def change(step: int) -> None:
-        if options.changes is not None and (found := options.changes.get(step)):
-            apply(found, record, widest)
-
-    if saved:
-        history = saved["record"]["_history"]
-        began -= history["seconds"].iloc[-1]
-        for step in sorted(step for step in options.changes or () if step <= len(history)):
-            change(step)
-        restore(record, saved, team)
-        if record.steps > limit:
-            raise WorkbenchError(
-                f"{options.checkpoint} has taken {record.steps:,} steps, and max_steps is "
-                f"{limit:,}. Raise it, or name another checkpoint."
-            )
-    del saved
-    fitting = _Fitting(record, limit, options.max_steps is None, team, change)
-    result = yield from stepped(fitting, began, file, team)
-    if team.size > 1:  # Later, one process might ask alone, and wait for ever.
-        with suppress(WorkbenchError):
-            covariance_of(result, quietly=True)
-    return result
-
-
-class _Fitting(NamedTuple):
-    record: Record
-    limit: int
-    limit_is_ours: bool
-    team: Team
-    change: Callable[[int], None]
-
-    def step(self, began: float) -> Progress | None:
-        self.change(self.record.steps + 1)
-        step = self.record.schedule.step() if self.record.steps < self.limit else None
-        return None if step is None else self.record.add(step, began)
-
-    def so_far(self) -> Fit:
-        return self.record.so_far()
-
-    def capture(self, last: bool) -> Any:
-        return capture(self.record, self.team, copied=last)
-
-    def result(self, stopped: bool) -> Fit:
-        if stopped or self.record.steps < self.limit:
-            return self.record.result(
-                Status.STOPPED if stopped else self.record.schedule.descent.status
-            )
-        if self.limit_is_ours:
-            self.record.warn(["The fit ran out of steps. Raise max_steps, or fit its model again."])
-        return self.record.result(Status.OUT_OF_STEPS)

@@ -53,11 +53,31 @@ class Formula(eqx.Module):
         """In SymPy, or a list for several outputs."""
         return self.rounded(15)
 
+    def value_names(self, name: str) -> list[str]:
+        """Each value by the term that holds it, as in "c in tanh(c*v)", for the term `name`."""
+        import sympy
+
+        found, letter = {}, sympy.Symbol("C" if "c" in self.inputs else "c")
+        for output, tree in enumerate(self.trees):
+            whole = name if self.outputs is None else f"{name}[{output}]"
+            for term in tree[1:] if tree[0] == "Add" else [tree]:
+                for index in _values_in(term):
+                    values = [sympy.Float(value, 3) for value in np.asarray(self.values, float)]
+                    values[index] = letter
+                    found[index] = f"{letter} in {self._in_sympy(term, values, 3)} of {whole}"
+        return [found.get(index, f"{name}[{index}]") for index in range(len(self.values))]
+
     def rounded(self, digits: int) -> Any:
         import sympy  # Slow to load, and only needed to show a formula.
 
-        symbols = list(map(sympy.Symbol, scalar_names(self.inputs, self.input_shapes)))
         values = [sympy.Float(value, digits) for value in np.asarray(self.values, float)]
+        parts = [self._in_sympy(tree, values, digits) for tree in self.trees]
+        return parts[0] if self.outputs is None else parts
+
+    def _in_sympy(self, tree: Tree, values: list[Any], digits: int) -> Any:
+        import sympy
+
+        symbols = list(map(sympy.Symbol, scalar_names(self.inputs, self.input_shapes)))
 
         def built(tree: Tree) -> Any:
             name, *arguments = tree
@@ -70,8 +90,7 @@ class Formula(eqx.Module):
                 return (symbols if name == "input" else values)[arguments[0]]
             return getattr(sympy, name)(*map(built, arguments))
 
-        parts = list(map(built, self.trees))
-        return parts[0] if self.outputs is None else parts
+        return built(tree)
 
     def __repr__(self) -> str:
         return str(self.rounded(5)) if isinstance(self.values, np.ndarray) else "a formula"
@@ -94,6 +113,13 @@ class Formula(eqx.Module):
                 raise ValueError(f"a formula has the operation {name!r}")
 
         list(map(check, self.trees))
+
+
+def _values_in(tree: Tree) -> list[int]:
+    name, *arguments = tree
+    if name in _LEAVES:
+        return arguments if name == "value" else []
+    return [index for argument in arguments for index in _values_in(argument)]
 
 
 def evaluator(xp: Any, inputs: Sequence[Any], values: Any) -> Callable[[Tree], Any]:

@@ -1,16 +1,17 @@
 """What `discover` returns."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 import pandas as pd
 
 from workbench.runtime.display import as_table
+from workbench.runtime.fields import OPTIONAL
 from workbench.ude.formula import Formula
 from workbench.ude.model import UDE
-from workbench.ude.result import Fit
+from workbench.ude.result import Fit, errors_to_show, with_error
 
 _DIGITS = 4
 
@@ -22,12 +23,13 @@ class Law:
     model: UDE
     term: str
     adequate: bool
-    """Whether it fits the data about as well as the network does."""
+    """Whether it fits the data, and about as well as the network does or better."""
     alternatives: pd.DataFrame
     """The chosen formula, the next best, and the network. A lower score is better."""
     fit: Fit | None
     """Of `model` to all the data, with error bars. None if there is nothing to fit."""
     status: str
+    _shortfall: str | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def expression(self) -> Any:
@@ -40,17 +42,24 @@ class Law:
 
     @property
     def _verdict(self) -> str:
-        if not self.adequate:
-            return "No short formula fits as well as the network. This is the closest."
+        if self._shortfall or not self.adequate:
+            return self._shortfall or "No short formula fits as well as the network."
         return (
             "It fits as well as the network."
             if self._formula.values.size
             else "Nothing is missing."
         )
 
+    @property
+    def _remarks(self) -> list[str]:
+        errors = errors_to_show(self.fit)[0].get(self.term) if self.fit else None
+        if errors is None or not self._formula.values.size:
+            return [self._verdict]
+        return [f"With standard errors: {with_error(self._formula, errors)}", self._verdict]
+
     def __repr__(self) -> str:
         table = self.alternatives.to_string(index=False, float_format="{:.4g}".format)
-        return f"Law: {self.term} = {self._formula!r}\n{self._verdict}\n{table}"
+        return "\n".join([f"Law: {self.term} = {self._formula!r}", *self._remarks, table])
 
     def _repr_latex_(self) -> str:
         import sympy
@@ -64,7 +73,8 @@ class Law:
 
     def _repr_html_(self) -> str:
         formula = f'<p style="font-size:1.15em">{escape(self._repr_latex_())}</p>'
-        return f"{formula}<p>{self._verdict}</p>{as_table(self.alternatives)}"
+        remarks = "".join(f'<p class="mathjax_ignore">{escape(x)}</p>' for x in self._remarks)
+        return f"{formula}{remarks}{as_table(self.alternatives)}"
 
 
 def _as_text(name: str) -> str:

@@ -8,10 +8,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from workbench.runtime.display import Summarised, Summary
 from workbench.runtime.errors import WorkbenchError, listing, suggest, whole_number
+from workbench.runtime.fields import OPTIONAL
+from workbench.runtime.tracers import is_traced
 from workbench.ude.formula import Formula
 from workbench.ude.neural import Neural, rebuilt, with_fields
 from workbench.ude.param import Param, finite_array, show_numbers
@@ -34,7 +37,11 @@ class UDE(Summarised, eqx.Module):
 
     `observe(t, y, u, p)` returns the measured quantities by name; by default they are the states.
     `initial` maps a state to a known number, a `Param` or a function of `(u, p)`. `fit` and
-    `predict` estimate the other initial states for each series.
+    `predict` estimate the other initial states for each series. `initial` holds at the time `t0`,
+    by default that of each series' first sample.
+
+    `jump(t, y, u, p)` runs at each event, and returns the states that change. There, `u` also holds
+    the amount of each kind of event. `lags` maps an input to its dead time, a number or a `Param`.
 
     >>> UDE(lambda t, y, u, p: {"x": -p.k * y.x}, ["x"], {"k": Param(2, lower=0)}).params
     {'k': Param(2, lower=0)}
@@ -48,6 +55,9 @@ class UDE(Summarised, eqx.Module):
         static=True, metadata={"must_match": "states"}
     )
     _interpolation: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    lags: dict[str, Any] = eqx.field(metadata=OPTIONAL)
+    jump: Callable[..., Any] | None = eqx.field(static=True, metadata=OPTIONAL)
+    t0: float | None = eqx.field(static=True, metadata=OPTIONAL)
 
     def __init__(
         self,
@@ -57,6 +67,9 @@ class UDE(Summarised, eqx.Module):
         *,
         observe: Callable[..., Mapping[str, Any]] | None = None,
         initial: Mapping[str, Any] | None = None,
+        t0: float | None = None,
+        jump: Callable[..., Mapping[str, Any]] | None = None,
+        lags: Mapping[str, Any] | None = None,
     ) -> None:
         self.rhs = _code("rhs", rhs, "t, y, u, p")
         self.observe = None if observe is None else _code("observe", observe, "t, y, u, p")
@@ -69,6 +82,9 @@ class UDE(Summarised, eqx.Module):
         self.initial = {
             name: _initial_state(name, value, shapes) for name, value in _named("initial", initial)
         }
+        self.t0 = None if t0 is None else float(_one_number(t0, "t0"))
+        self.jump = None if jump is None else _code("jump", jump, "t, y, u, p")
+        self.lags = {name: _lag(name, value) for name, value in _named("lags", lags)}
 
     @property
     def states(self) -> dict[str, Shape]:
@@ -80,6 +96,28 @@ class UDE(Summarised, eqx.Module):
         """How each input was interpolated when this model was fitted."""
         return dict(self._interpolation)
 
+    @property
+    def trainable(self) -> "UDE":
+        """A filter for `eqx.partition`, which is true for the numbers that `fit` would train."""
+        return jax.tree.map_with_path(
+            lambda path, x: is_trained(owner_of(self, path), path, x), self
+        )
+
+    def clipped(self) -> "UDE":
+        """This model, with every `Param` moved back within its bounds."""
+
+        def clip(part: Any) -> Any:
+            if not isinstance(part, Param):
+                return part
+            xp: Any = jnp if is_traced(part) or isinstance(part.value, jax.Array) else np
+            return with_fields(part, value=xp.asarray(xp.clip(part.value, part.lower, part.upper)))
+
+        sections = {
+            section: {name: clip(part) for name, part in getattr(self, section).items()}
+            for section in _LABELS
+        }
+        return with_fields(self, **sections)
+
     def _summary(self) -> Summary:
         def describe(value: Any) -> str:
             if isinstance(value, InitialRule):
@@ -90,9 +128,45 @@ class UDE(Summarised, eqx.Module):
             return type(value).__name__ if is_module else f"{show_numbers(value)} (fixed)"
 
         rows = [("states", ", ".join(f"{name}{list(shape) or ''}" for name, shape in self._shapes))]
-        rows += [(name, describe(value)) for name, value in self.params.items()]
-        rows += [(f"{name}(0)", describe(value)) for name, value in self.initial.items()]
+        rows += [(label, describe(value)) for label, value in labelled(self).items()]
+        rows += [("t0", f"{self.t0:.12g}")] if self.t0 is not None else []
+        rows += [("at events", getattr(self.jump, "__name__", "jump"))] if self.jump else []
         return Summary(f"UDE: {getattr(self.rhs, '__name__', 'rhs')}", rows)
+
+
+_LABELS = {"params": "{}", "initial": "{}(0)", "lags": "lag({})"}
+
+
+def labelled(model: UDE) -> dict[str, Any]:
+    """Every parameter, initial state and lag, by the name that a fit reports it under."""
+    return {
+        label.format(name): part
+        for section, label in _LABELS.items()
+        for name, part in getattr(model, section).items()
+    }
+
+
+def label_of(path: tuple[Any, ...]) -> str:
+    """`path` leads to a leaf of a model."""
+    return _LABELS[path[0].name].format(path[1].key)
+
+
+def owner_of(model: UDE, path: tuple[Any, ...]) -> Any:
+    return getattr(model, path[0].name)[path[1].key]
+
+
+def is_trained(owner: Any, path: tuple[Any, ...], leaf: Any) -> bool:
+    if isinstance(owner, Param):
+        return path[2].name == "value"
+    if isinstance(owner, Formula):
+        return bool(leaf.size)
+    if isinstance(owner, Neural):
+        return path[2].name in {"weights", "biases"}
+    return isinstance(owner, eqx.Module) and is_real_array(leaf)
+
+
+def is_real_array(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
 
 
 def networks(model: UDE) -> dict[str, Neural]:
@@ -175,6 +249,26 @@ def _parameter(name: str, value: Any, shapes: dict[str, Shape]) -> Any:
             f"module, got {value!r}."
         )
     return finite_array(value, f"Parameter {name!r}")
+
+
+def _one_number(value: Any, what: str) -> Any:
+    if (number := finite_array(value, what)).ndim:
+        raise WorkbenchError(f"{what} must be one number, got the shape {number.shape}.")
+    return number
+
+
+def _lag(name: str, lag: Any) -> Any:
+    number = _one_number(lag.value if isinstance(lag, Param) else lag, f"lags[{name!r}]")
+    if not is_traced(number) and number < 0:
+        raise WorkbenchError(
+            f"lags[{name!r}] is {number:g}, but a dead time cannot be negative. If the input's "
+            "clock is late, shift its times."
+        )
+    return (
+        with_fields(lag, lower=np.asarray(lag.lower.clip(min=0)))
+        if isinstance(lag, Param)
+        else number
+    )
 
 
 def _initial_state(name: str, value: Any, shapes: dict[str, Shape]) -> Any:

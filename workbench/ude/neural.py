@@ -1,30 +1,24 @@
 """A learned term of the equations."""
 
-import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.errors import WorkbenchError, listing, whole_number
+from workbench.runtime.errors import WorkbenchError, listing, suggest, whole_number
+from workbench.runtime.fields import FROM_FILE, with_fields
 from workbench.ude.param import finite_array
 
-Module = TypeVar("Module", bound=eqx.Module)
-
 _THIN = 4
-
-
-def with_fields(module: Module, **fields: Any) -> Module:
-    """A changed copy. Unlike `eqx.tree_at`, this reaches static fields."""
-    changed = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(changed, name, value)
-    return changed
+# However far an input goes beyond its range, the network sees at most this share of it more.
+_REACH = 0.5
+LEAST_RANGE = 1e-6
+_MIRROR = {"even": 1, "odd": -1, "odd with an offset": -1}
 
 
 class Neural(eqx.Module):
@@ -34,10 +28,22 @@ class Neural(eqx.Module):
 
     `fit` sets `centre`, `spread` and, unless it is given, `scale` from the data. The value is a
     number, or has shape `(outputs,)`. `positive` passes it through softplus before the scale.
-    `pointwise` applies one network to each cell of an array state. Call it to evaluate the term:
+    `pointwise` applies one network to each cell of an array state. `monotone` maps an input to 1
+    if the value rises with it, or to -1 if it falls. `symmetry` is "odd" or "even", in all inputs
+    together. Both hold for any weights. Call it to evaluate the term:
 
     >>> Neural("x", "v")(x=np.zeros((4, 1)), v=np.ones(3)).shape
     (4, 3)
+
+    Attributes:
+        weights: For each layer, `(its inputs, its outputs)`. A layer gives `x @ weight + bias`, and
+            all but the last pass that through `activation`. With `symmetry`, the last takes half
+            the sum or difference of the units at `inputs` and `-inputs`, and if odd adds no bias.
+        biases: For each layer, `(its outputs,)`.
+        centre, spread: One entry for each input, in order, and for each cell of an array input.
+        scale: One entry for each output.
+        input_range: The least and the greatest values that a fit met, as two rows like `centre`,
+            or None. Beyond them the inputs saturate, so that the term levels off.
     """
 
     weights: tuple[Any, ...]
@@ -54,6 +60,9 @@ class Neural(eqx.Module):
     scale_given: bool = eqx.field(static=True)
     trained: bool = eqx.field(static=True)
     seed: int = eqx.field(static=True)
+    monotone: tuple[tuple[str, int], ...] | None = eqx.field(static=True, metadata=FROM_FILE)
+    symmetry: str | None = eqx.field(static=True, metadata=FROM_FILE)
+    input_range: Any = eqx.field(metadata=FROM_FILE)
 
     def __init__(
         self,
@@ -66,6 +75,8 @@ class Neural(eqx.Module):
         pointwise: bool = False,
         scale: Any = None,
         seed: int = 0,
+        monotone: Mapping[str, int] | None = None,
+        symmetry: str | None = None,
     ) -> None:
         if not inputs or not all(isinstance(name, str) for name in inputs):
             raise WorkbenchError(f'Name the inputs, as in Neural("x", "v"); got {inputs!r}.')
@@ -80,15 +91,17 @@ class Neural(eqx.Module):
         self.outputs = None if outputs is None else whole_number("outputs", outputs)
         self.activation = activation
         self.positive, self.pointwise = bool(positive), bool(pointwise)
-        self.scale_given, self.trained = scale is not None, False
+        self.scale_given, self.trained, self.input_range = scale is not None, False, None
         self.seed = whole_number("seed", seed, least=0)
+        self.monotone = _checked_monotone(monotone, inputs, activation)
+        self.symmetry = _checked_symmetry(symmetry, self.positive, self.monotone)
         size = self.outputs or 1
         given = finite_array(1.0 if scale is None else scale, "scale")
         if given.shape not in {(), (size,)} or (given <= 0).any():
             raise WorkbenchError(f"scale must be positive, once or per output; got {scale!r}.")
         self.scale = given * np.ones(size)
         hidden = [whole_number("width", width)] * whole_number("depth", depth, least=0)
-        self.weights, self.biases = _random_layers([len(inputs), *hidden, size], self.seed)
+        self.weights, self.biases = _random_layers(self, [len(inputs), *hidden, size])
         self.centre, self.spread = np.zeros(len(inputs)), np.ones(len(inputs))
 
     @property
@@ -103,12 +116,30 @@ class Neural(eqx.Module):
         """The term at the given inputs, by position or name. Leading axes broadcast."""
         x = features(self.inputs, self.input_shapes, args, kwargs)
         centre, spread, scale = jax.lax.stop_gradient((self.centre, self.spread, self.scale))
-        x = (x - centre) / spread
-        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-            x = self.activation(_product(x, weight) + bias)
-        x = _product(x, self.weights[-1]) + self.biases[-1]
+        *inner, last = _signed(self, self.weights, jnp)
+        if self.input_range is not None:
+            least, most = jax.lax.stop_gradient(self.input_range)
+            x = saturated(x, jnp.clip(x, least, most), most - least + LEAST_RANGE * spread)
+
+        def units(x: jax.Array) -> jax.Array:
+            x = (x - centre) / spread
+            for weight, bias in zip(inner, self.biases[:-1], strict=True):
+                x = self.activation(_product(x, weight) + bias)
+            return x
+
+        x = _product(symmetrised(self.symmetry, units, x), last)
+        x = x if self.symmetry == "odd" else x + self.biases[-1]
         x = scale * (jax.nn.softplus(x) if self.positive else x)
         return x[..., 0] if self.outputs is None else x
+
+    def to_sympy(self) -> Any:
+        """The exact expression in symbols named as the inputs, or a list for several outputs.
+
+        The cells of an array input `c` are `c_0`, `c_1` and so on.
+        """
+        from workbench.ude.symbolic import network_expression  # SymPy is slow to load.
+
+        return network_expression(self)
 
     def __repr__(self) -> str:
         size = sum(layer.size for layer in self.weights + self.biases)
@@ -139,24 +170,28 @@ def rebuilt(network: Neural, input_shapes: tuple[tuple[int, ...], ...], width: i
     """`network` itself if it has these sizes, else an untrained one that has."""
     if network.input_shapes == input_shapes and (network.width == width or not network.depth):
         return network
-    size = sum(map(math.prod, input_shapes))
-    sizes = [size, *[width] * network.depth, network.outputs or 1]
-    weights, biases = _random_layers(sizes, network.seed)
+    size, network = (
+        sum(map(math.prod, input_shapes)),
+        with_fields(network, input_shapes=input_shapes),
+    )
+    weights, biases = _random_layers(
+        network, [size, *[width] * network.depth, network.outputs or 1]
+    )
     return with_fields(
         network,
         weights=weights,
         biases=biases,
         centre=np.zeros(size),
         spread=np.ones(size),
-        input_shapes=input_shapes,
         trained=False,
+        input_range=None,
     )
 
 
 def as_seeded(network: Neural) -> Neural:
     """`network` with the weights that its seed gave it."""
     sizes = [network.centre.size, *(bias.size for bias in network.biases)]
-    weights, biases = _random_layers(sizes, network.seed)
+    weights, biases = _random_layers(network, sizes)
     return with_fields(network, weights=weights, biases=biases)
 
 
@@ -167,10 +202,73 @@ def with_output(network: Neural, factor: float) -> Neural:
     return with_fields(network, weights=weights, biases=biases)
 
 
-def _random_layers(sizes: list[int], seed: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def with_offset(network: Neural) -> Neural:
+    """A copy whose last bias shifts its value, even if it is odd."""
+    is_odd = network.symmetry == "odd"
+    return with_fields(network, symmetry="odd with an offset") if is_odd else network
+
+
+def saturated(x: Any, inside: Any, width: Any) -> Any:
+    """`x` where it equals `inside`. Elsewhere it bends smoothly towards a limit."""
+    return inside + (x - inside) / (1 + ((x - inside) / (_REACH * width)) ** 4) ** 0.25
+
+
+def symmetrised(symmetry: str | None, function: Callable[[Any], Any], x: Any) -> Any:
+    return (function(x) + _MIRROR[symmetry] * function(-x)) / 2 if symmetry else function(x)
+
+
+def required_signs(network: Neural, layers: int | None = None) -> list[np.ndarray]:
+    """For each layer, the sign that the weights of each of its inputs must have, or else zero."""
+    given = dict(network.monotone or ())
+    signs = [given.get(name, 0) for name in network.inputs]
+    first = np.repeat(signs, list(map(math.prod, network.input_shapes)))[:, None]
+    return [first, *[np.array(int(bool(given)))] * ((layers or len(network.weights)) - 1)]
+
+
+def _signed(network: Neural, weights: Sequence[Any], xp: Any) -> Sequence[Any]:
+    if not network.monotone:
+        return weights
+    pairs = zip(required_signs(network, len(weights)), weights, strict=True)
+    return [xp.where(sign * weight < 0, -weight, weight) for sign, weight in pairs]
+
+
+def effective_weights(network: Neural) -> Sequence[np.ndarray]:
+    """They differ from `.weights` only if a loop of the user's own has changed a required sign."""
+    return _signed(network, network.weights, np)
+
+
+def _checked_monotone(
+    monotone: Any, inputs: tuple[str, ...], activation: Callable[[Any], Any]
+) -> tuple[tuple[str, int], ...] | None:
+    if monotone is None:
+        return None
+    if not isinstance(monotone, Mapping) or any(x not in (1, -1) for x in monotone.values()):
+        raise WorkbenchError(
+            f"monotone maps an input to 1 or -1, as in {{{inputs[0]!r}: 1}}; got {monotone!r}."
+        )
+    for name in monotone.keys() - set(inputs):
+        raise WorkbenchError(f"monotone names {name!r}, not an input. {suggest(name, inputs)}")
+    with jax.ensure_compile_time_eval():
+        if monotone and np.diff(activation(np.linspace(-8, 8, 65))).min() < -1e-6:
+            raise WorkbenchError("monotone needs an activation that never falls, such as jnp.tanh.")
+    return tuple((name, int(monotone[name])) for name in inputs if name in monotone) or None
+
+
+def _checked_symmetry(symmetry: Any, positive: bool, monotone: Any) -> str | None:
+    if symmetry not in (None, "odd", "even"):
+        raise WorkbenchError(f'symmetry must be "odd", "even" or None, got {symmetry!r}.')
+    if symmetry == "odd" and positive:
+        raise WorkbenchError("An odd term takes both signs, so it cannot be positive.")
+    if symmetry == "even" and monotone:
+        raise WorkbenchError("An even term cannot be monotone. Leave out one of the two.")
+    return symmetry
+
+
+def _random_layers(network: Neural, sizes: list[int]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     # NumPy's generator needs no compilation, and gives the same weights in either precision.
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(network.seed)
     weights = [rng.normal(size=shape) / shape[0] ** 0.5 for shape in pairwise(sizes)]
+    weights = list(_signed(network, weights, np))
     # Random biases spread the units' bends over the range of a standardised input.
     biases = [rng.normal(size=size) for size in sizes[1:-1]]
     return (*weights[:-1], weights[-1] / 2), (*biases, np.zeros(sizes[-1]))

@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.data.arrays import as_float64
 from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.fields import OPTIONAL
 from workbench.runtime.tracers import is_traced
 
 
@@ -26,7 +27,8 @@ def finite_array(value: Any, what: str) -> Any:
 class Param(eqx.Module):
     """A number or array that `fit` trains, starting from `value` and staying within its bounds.
 
-    With `per_series=True`, each series gets a value of its own.
+    With `per_series=True`, each series gets a value of its own. `prior=(mean, sd)` is a normal
+    prior, for a value that is known from elsewhere.
 
     >>> Param(1, lower=0)
     Param(1, lower=0)
@@ -36,14 +38,22 @@ class Param(eqx.Module):
     lower: Any
     upper: Any
     per_series: bool = eqx.field(static=True)
+    prior: tuple[Any, Any] | None = eqx.field(metadata=OPTIONAL)
 
     def __init__(
-        self, value: Any, lower: Any = None, upper: Any = None, per_series: bool = False
+        self,
+        value: Any,
+        lower: Any = None,
+        upper: Any = None,
+        per_series: bool = False,
+        *,
+        prior: tuple[Any, Any] | None = None,
     ) -> None:
         self.value = finite_array(value, "A Param's value")
-        self.lower = self._bound("lower", -np.inf if lower is None else lower)
-        self.upper = self._bound("upper", np.inf if upper is None else upper)
+        self.lower = self._for_each("lower bound", -np.inf if lower is None else lower)
+        self.upper = self._for_each("upper bound", np.inf if upper is None else upper)
         self.per_series = bool(per_series)
+        self.prior = None if prior is None else self._checked_prior(prior)
         if not (self.lower < self.upper).all():
             raise WorkbenchError(
                 f"A Param needs lower < upper, got {lower} and {upper}. "
@@ -52,13 +62,23 @@ class Param(eqx.Module):
         if not is_traced(value) and ((self.value < self.lower) | (self.value > self.upper)).any():
             raise WorkbenchError(f"{self!r} starts outside its bounds. Start it between them.")
 
-    def _bound(self, side: str, bound: Any) -> np.ndarray:
-        array = as_float64(bound, f"A Param's {side} bound")
+    def _checked_prior(self, prior: Any) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(prior, tuple | list) and len(prior) == 2:
+            mean, sd = self._for_each("prior mean", prior[0]), self._for_each("prior sd", prior[1])
+            if np.isfinite([mean, sd]).all() and (sd > 0).all():
+                return mean, sd
+        raise WorkbenchError(
+            f"prior must be (mean, sd), both finite and sd above zero; got {prior!r}. To fix a "
+            "parameter, give a bare number."
+        )
+
+    def _for_each(self, role: str, given: Any) -> np.ndarray:
+        array = as_float64(given, f"A Param's {role}")
         try:
             return np.broadcast_to(array, self.value.shape).copy()
         except ValueError:
             raise WorkbenchError(
-                f"A Param of shape {self.value.shape} has a {side} bound of shape {array.shape}. "
+                f"A Param of shape {self.value.shape} has a {role} of shape {array.shape}. "
                 "Give one number, or one for each entry."
             ) from None
 
@@ -70,7 +90,14 @@ class Param(eqx.Module):
             for side, bound in bounds
             if isinstance(bound, np.ndarray) and not np.isinf(bound).all()
         ]
-        return f"Param({', '.join(parts + ['per_series=True'] * self.per_series)})"
+        parts += ["per_series=True"] * self.per_series
+        if self.prior is not None:
+            parts.append(f"prior=({', '.join(map(show_numbers, self.prior))})")
+        return f"Param({', '.join(parts)})"
+
+
+def value_of(parameter: Any) -> Any:
+    return parameter.value if isinstance(parameter, Param) else parameter
 
 
 def show_numbers(value: Any) -> str:

@@ -1,35 +1,49 @@
 """Simulate measured series with a model, and compare."""
 
+import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from workbench.data.dataset import Dataset, row_ranges
+from workbench.data import arrays
+from workbench.data.dataset import Dataset
+from workbench.data.track import Track, row_ranges
 from workbench.runtime.errors import DataError, WorkbenchError, whole_number
 from workbench.runtime.events import warn
+from workbench.runtime.fields import with_fields
 from workbench.runtime.memory import Budget, MemoryLimit
 from workbench.ude.equations import size_of, split
-from workbench.ude.fitting.checks import require_dataset
-from workbench.ude.fitting.footprint import lanes_to_predict, require_room_for_data
-from workbench.ude.fitting.free_run import estimate_starts, simulate
+from workbench.ude.fitting.checks import check_timing, require_dataset
+from workbench.ude.fitting.footprint import Passes, lanes_to_predict
+from workbench.ude.fitting.free_run import estimate_starts
 from workbench.ude.fitting.misfit import Weighing, checked_weighing
-from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.problem import Problem, trace_for
+from workbench.ude.fitting.ranges import extrapolations
+from workbench.ude.fitting.timeline import start_times
 from workbench.ude.fitting.unknowns import Unknowns
 from workbench.ude.fitting.windows import Windows
-from workbench.ude.model import UDE, require_model
+from workbench.ude.forecast import Forecast, Run
+from workbench.ude.model import UDE, Shape, require_model
 from workbench.ude.result import Fit, covariance_of, weighing_of
-from workbench.ude.solution import Ending, Solution
-from workbench.ude.uncertainty.bands import path_errors
-from workbench.ude.uncertainty.seeds import median_and_spread
+from workbench.ude.solution import Noise, Solution, rmse_of, with_curves
+from workbench.ude.uncertainty.covariance import Covariance
+
+_LEAST_WARMUP = 16
+
+Shapes = tuple[dict[str, Shape], dict[str, Shape]]
+"""Of the states, and of the observed."""
 
 
 def predict(
     model: UDE | Fit,
     data: Dataset,
     *,
+    t: Any = None,
     warmup: int | None = None,
+    horizon: int | None = None,
     noise: Mapping[str, float] | None = None,
     log: bool | str | Iterable[str] = False,
     robust: bool = False,
@@ -40,6 +54,13 @@ def predict(
     Initial states and per-series parameters come from the first `warmup` samples, and `.rmse` is
     over the samples after them. Without `warmup`, all samples serve for both: the error is then
     in-sample. `noise`, `log` and `robust` weigh those samples as they do in `fit`.
+
+    With `t`, the result is the same run at those times, between the samples or beyond them. It is
+    one row of times, or one for each series.
+
+    With `horizon`, the run is started afresh every `horizon` samples, each time from the `warmup`
+    samples before. That is how to score a chaotic record. `warmup` then defaults to `horizon`, or
+    to 16 if that is more.
 
     Given a fit in place of its model, it weighs them as the fit found best, and the result has
     `.stderr`. For a fit of several `seeds`, it gives their median and spread.
@@ -60,13 +81,23 @@ def predict(
     else:
         models = [require_model(model)]
     longest = int(data.lengths.max())
+    if horizon is not None:
+        horizon = min(whole_number("horizon", horizon), longest)
+        default = min(max(horizon, _LEAST_WARMUP), max(longest // 2, 1))
+        warmup = default if warmup is None else whole_number("With horizon, warmup", warmup)
+        if t is not None:
+            raise WorkbenchError("With horizon, the run is at the samples. Leave out t.")
     if warmup is not None and whole_number("warmup", warmup, least=0) >= longest:
         raise DataError(
             f"warmup={warmup} leaves nothing to predict: the longest series has {longest} samples. "
             "Lower it, or leave it out to use every sample."
         )
-    budget = Budget.now(memory_limit)
-    require_room_for_data(budget, models[0], data, None)
+    times = None if t is None else _checked_times(t, len(data))
+    for message in check_timing(models[0], data):
+        warn(message)
+    budget, every = Budget.now(memory_limit), data if times is None else data.with_times(times)[0]
+    passes = Passes(every, trace_for(models[0], data), Unknowns.of(models[0]))
+    lanes = lanes_to_predict(budget, passes, len(models), covariance is not None)
     # Later samples are blanked, so that not even their spread can leak into the prediction.
     warming = row_ranges(0 * data.lengths, data.lengths) < (longest if warmup is None else warmup)
     seen = {name: np.where(warming, values.T, np.nan).T for name, values in data.observed.items()}
@@ -74,82 +105,98 @@ def predict(
     series = Windows.cut(data, np.arange(len(data)), longest)
     opening = series.shortened(warmup or (longest if warmup is None else 1))
 
-    paths, endings, errors = [], [], None
-    for member in models:
-        problem = Problem(Unknowns(member), known_data, weighing)
-        problem.most_lanes = lanes_to_predict(budget, problem, len(models), covariance is not None)
-        estimate_starts(problem, opening, warmup)
-        path, ending, steps = simulate(problem, series)
-        path[~_until_lost(np.isfinite(path).all(axis=1), data)] = np.nan
-        paths.append(path)
-        endings.append(ending)
-    if covariance:
-        problem.level, problem.implicit = steps
-        size = problem.misfit.weight[0] * covariance.noise[next(iter(problem.measured))]
-        errors = path_errors(problem, series, opening, covariance.factor, size) + 0 * path
-    elif len(models) > 1:
-        path, errors = median_and_spread(paths)
-        failures = np.count_nonzero(endings, axis=0)
-        ending = np.where(failures < len(models), Ending.OK, ending)
-        if some := np.count_nonzero(failures[ending == Ending.OK]):
-            warn(f"In {some:,} series some seeds failed, and the median is of the others.")
-    if failed := np.count_nonzero(ending):
+    problem = Problem.of(
+        passes.traced,
+        known_data,
+        weighing,
+        models[0].interpolation,
+        resident=passes.stay_on(budget),
+    )
+    objectives = [Objective(problem, Unknowns.of(x), problem.first_misfit, lanes) for x in models]
+    forecast = Forecast.of(
+        [estimate_starts(objective, opening, warmup) for objective in objectives],
+        covariance and covariance.factor,
+        opening.length,
+    )
+    if horizon is not None:
+        problem.cache.clear()
+        arguments = passes.traced, data, weighing, models[0].interpolation
+        whole = Problem.of(*arguments, resident=passes.stay_on(budget), like=problem)
+        runs = (forecast.ahead(whole, horizon),) * 2
+    elif times is None:
+        runs = (forecast.at_samples(problem),) * 2
+    else:
+        problem.cache.clear()
+        runs = forecast.at_times(np.arange(len(data)), times)
+    if failed := np.count_nonzero(runs[0].ending):
         warn(f"{failed:,} of {len(data):,} series could not be predicted. See .failures.")
-    return _solution(problem, data, path, errors, ending, warming, warmup)
+    states = np.vstack([run.path[:, : size_of(problem.model.states)] for run in runs])
+    for message in extrapolations(models[0], data, states, every.t):
+        warn(message)
+    shapes, known = (problem.model.states, problem.observed), covariance and _noise_of(covariance)
+    result = with_fields(_solution(shapes, data.samples, runs[0]), _data=data, _warmup=warmup)
+    if times is not None:
+        elsewhere = _solution(shapes, times, runs[1])
+        result = with_fields(elsewhere, _data=data, _warmup=warmup, _sampled=result)
+    result = with_fields(result, _rmse=rmse_of(result), _noise=known)
+    return result if horizon else with_curves(result, _Curves(forecast, shapes, known))
 
 
-def _until_lost(finite: np.ndarray, data: Dataset) -> np.ndarray:
-    lost = np.cumsum(~finite)
-    return lost == (lost - ~finite)[data.offsets[:-1]].repeat(data.lengths)
+@dataclass(frozen=True)
+class _Curves:
+    """Runs some series of a prediction again, at times that are close enough to draw."""
+
+    forecast: Forecast
+    shapes: Shapes
+    noise: Noise | None
+
+    def __call__(self, series: np.ndarray, points: int) -> Solution:
+        data = self.forecast.data[series]
+        start = start_times(data, self.forecast.traced.equations.model.t0)
+        t = np.linspace(start, data.t[data.offsets[1:] - 1], points, axis=1).ravel()
+        times = Track(points * np.arange(len(data) + 1), t, t)
+        run = self.forecast.at_times(series, times)[1]
+        return with_fields(_solution(self.shapes, times, run), _noise=self.noise, _data=data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # It holds the user's functions, which a pickle may not be able to.
 
 
-def _solution(
-    problem: Problem,
-    data: Dataset,
-    path: np.ndarray,
-    errors: np.ndarray | None,
-    ending: np.ndarray,
-    warming: np.ndarray,
-    warmup: int | None,
-) -> Solution:
+def _checked_times(t: Any, count: int) -> Track:
+    times = arrays.track((t, 0.0), count, "the prediction")
+    if not np.diff(times.offsets).all() or not np.isfinite(times.t).all():
+        raise DataError("t needs at least one time for each series, and each must be finite.")
+    if (times.intervals < 0).any():
+        raise DataError("t must be sorted.")
+    return times
+
+
+def _noise_of(covariance: Covariance) -> Noise:
+    return Noise(covariance.noise, covariance.log, covariance.freedom)
+
+
+def _solution(shapes: Shapes, times: Track, run: Run) -> Solution:
+    lengths, first = np.diff(times.offsets), times.offsets[:-1]
+
     def by_series(flat: np.ndarray) -> Any:
-        if (data.lengths == data.lengths[0]).all():
-            return flat.reshape(len(data), data.lengths[0], *flat.shape[1:])
-        return np.split(flat, data.offsets[1:-1])
+        if (lengths == lengths[0]).all():
+            return flat.reshape(len(lengths), lengths[0], *flat.shape[1:])
+        return np.split(flat, first[1:])
 
     def by_name(flat: np.ndarray) -> list[dict[str, Any]]:
         """The states, and the observed."""
-        shapes = problem.state_shapes, dict(sorted(problem.trace.observed.items()))
-        return list(map(split, np.hsplit(flat, [size_of(problem.state_shapes)]), shapes))
+        parts = map(split, np.hsplit(flat, [size_of(shapes[0])]), shapes)
+        return [{name: by_series(x) for name, x in part.items()} for part in parts]
 
-    states, observed = by_name(path)
-    scored = warming if warmup is None else ~warming
-    rmse = {name: _rmse(observed[name][scored], x[scored]) for name, x in data.observed.items()}
-    states, observed = (
-        {name: by_series(x) for name, x in part.items()} for part in (states, observed)
-    )
-    stderr = None
-    if errors is not None:
-        stderr = {name: by_series(x) for part in by_name(errors) for name, x in part.items()}
-    first, finite = data.offsets[:-1], np.isfinite(path).all(axis=1)
+    states, observed = by_name(run.path)
+    observed = dict(sorted(observed.items()))
+    finite = np.isfinite(run.path).all(axis=1)
     last = first + np.add.reduceat(finite, first, dtype=int).clip(min=1) - 1
     return Solution(
-        by_series(data.t.copy()),
+        by_series(times.t.copy()),
         states | observed | states,
         observed,
-        ending,
-        data.t[last] - data.t[first],
-        data,
-        rmse,
-        warmup,
-        stderr,
-    )
-
-
-def _rmse(predicted: np.ndarray, measured: np.ndarray) -> float:
-    errors = (predicted - measured)[~np.isnan(measured)]
-    return (
-        float(np.sqrt(np.mean(np.where(np.isnan(errors), np.inf, errors) ** 2)))
-        if errors.size
-        else np.nan
+        run.ending,
+        times.t[last] - times.t[first],
+        _stderr=None if run.errors is None else operator.or_(*by_name(run.errors)),
     )

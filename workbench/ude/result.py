@@ -1,8 +1,11 @@
 """What `fit` returns."""
 
+import math
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,19 +14,29 @@ import pandas as pd
 from workbench.data.dataset import Dataset
 from workbench.runtime.display import Summarised, Summary, counted
 from workbench.runtime.errors import DataError, WorkbenchError, listing
-from workbench.runtime.events import warn
+from workbench.runtime.events import collected_warnings, warn
+from workbench.runtime.fields import OPTIONAL
 from workbench.ude.fitting.checks import require_dataset
+from workbench.ude.fitting.diagnosis import starts_table
 from workbench.ude.fitting.misfit import Weighing
 from workbench.ude.fitting.unknowns import Kind, Unknowns
+from workbench.ude.formula import FUNCTIONS, Formula, evaluator, scalar_names
 from workbench.ude.model import UDE, require_term
 from workbench.ude.param import show_numbers
 from workbench.ude.uncertainty.bands import term_estimate
-from workbench.ude.uncertainty.covariance import Covariance, Estimate
+from workbench.ude.uncertainty.covariance import Covariance, Estimate, Likelihood
 from workbench.ude.uncertainty.estimation import Evidence
+from workbench.ude.uncertainty.profile import Profile, profile_of
 from workbench.ude.uncertainty.seeds import median_and_spread
+from workbench.ude.visited import inputs_visited
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# Measured values × parameters², which is what error bars cost. This much takes some seconds.
+_MOST_UNASKED_WORK = 2e11
+# A panel and a cell may ask at once, and the second need only wait.
+_estimating = threading.RLock()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +60,56 @@ class Fit(Summarised):
     members: tuple["Fit", ...] = ()
     """With `seeds`, each seed's fit. The rest of this result is the best one's."""
     _covariance: Covariance | None = None
+    _starts: pd.DataFrame | None = field(default=None, metadata=OPTIONAL)
+
+    @property
+    def starts(self) -> pd.DataFrame:
+        """Where each start of the search ended, with the best first. Without one, only this fit.
+
+        The columns are its `loss` on the search's sample, whether that `agrees` with the best, and
+        its physical parameters.
+        """
+        if self._starts is not None:
+            return self._starts
+        group = Unknowns.of(self.model).shared
+        physical = group.mask(Kind.PHYSICS)
+        values, labels = group.values_in(self.model)[physical], np.array(group.labels())[physical]
+        return starts_table(np.array([self.loss]), values[None], labels.tolist())
+
+    @property
+    def log_likelihood(self) -> float:
+        """Of the data, with every constant. Noise that `sigma` does not give is the most likely."""
+        return self._likelihood.logarithm
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. It counts noise levels, initial states and effective weights too."""
+        return 2 * self._likelihood.parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion, with the same parameters as `aic`."""
+        return (
+            self._likelihood.parameters * math.log(self._likelihood.values)
+            - 2 * self.log_likelihood
+        )
+
+    @property
+    def _likelihood(self) -> Likelihood:
+        if (found := covariance_of(self, quietly=True).likelihood) is None:
+            raise WorkbenchError("This fit was saved with no likelihood. Fit its model again.")
+        return Likelihood(*found)
+
+    def profile(self, name: str) -> Profile:
+        """The profile likelihood of a parameter, such as "k", "k[0]" or "x(0)".
+
+        Its `.interval(level)` holds where the model is not linear within its errors.
+        """
+        if (evidence := evidence_of(self)) is None:
+            raise WorkbenchError("A saved fit holds no data. Fit its model again for a profile.")
+        covariance = covariance_of(self, quietly=True)
+        with evidence.opened(self.model) as (objective, values):
+            return profile_of(name, objective, values, evidence.windows, covariance)
 
     @property
     def stderr(self) -> dict[str, Any]:
@@ -61,7 +124,7 @@ class Fit(Summarised):
     @property
     def correlation(self) -> pd.DataFrame:
         """Between the errors of the physical parameters that all series share."""
-        group = Unknowns(self.model).shared
+        group = Unknowns.of(self.model).shared
         physical = group.mask(Kind.PHYSICS)
         rows, labels = covariance_of(self).factor[physical], np.array(group.labels())[physical]
         rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
@@ -79,7 +142,7 @@ class Fit(Summarised):
 
     def plot(self) -> "Figure":
         """Draw the loss against time."""
-        from workbench.ui.plots import plot_history
+        from workbench.plots.losses import plot_history
 
         return plot_history(self.history)
 
@@ -90,9 +153,20 @@ class Fit(Summarised):
 
         Where `data` did not take it, the plot is hatched. By default they are the fit's own.
         """
-        from workbench.ui.terms import plot_term
+        from workbench.plots.terms import plot_term
 
-        return plot_term(self, term, data_of(self, data, "plot_term"), truth)
+        visited = inputs_visited(self.model, term, data_of(self, data, "plot_term"))
+        return plot_term(term, visited, lambda *inputs: self._term_to_plot(term, *inputs), truth)
+
+    def _term_to_plot(self, term: str, *inputs: np.ndarray) -> tuple[dict[str, np.ndarray], str]:
+        """Also gives the warnings about its errors, which go on the figure so that they travel."""
+        try:
+            said = () if len(self.members) > 1 else covariance_of(self, quietly=True).warnings
+            with collected_warnings():
+                found = self.term(term, *inputs)
+        except WorkbenchError as error:
+            return {"learned": self.model.params[term](*inputs)}, f"No errors are shown. {error}"
+        return {"learned": found.value, "stderr": found.stderr}, " ".join(said[:2])
 
     def _before_saving(self) -> None:
         """Its data are not saved, so its error bars are computed now if that costs a mere step."""
@@ -102,20 +176,54 @@ class Fit(Summarised):
                 covariance_of(self, quietly=True)
 
     def _summary(self) -> Summary:
-        def shown(name: str, value: Any) -> str:
-            error = self._covariance and self._covariance.stderr.get(name)
-            return show_numbers(value) + (f" ± {error:.2g}" if isinstance(error, float) else "")
-
+        errors, cautions = errors_to_show(self)
         held_out = "" if self.held_out is None else f", held out {self.held_out:.4g}"
         rows = [
             ("method", f"{self.method}, on {self.series_used:,} series"),
             ("loss", f"{self.loss:.4g}{held_out}"),
             *[("seeds", f"the best of {len(self.members)}")] * bool(self.members),
-            *((name, shown(name, value)) for name, value in self.params.items()),
-            *(("note", note) for note in self.notes),
+            *((name, with_error(value, errors.get(name))) for name, value in self.params.items()),
+            *(("note", note) for note in (*self.notes, *cautions)),
         ]
-        steps, seconds = len(self.history), self.history["seconds"].iloc[-1]
+        steps, seconds = len(self.history), self.history["seconds"].to_numpy().max(initial=0)
         return Summary(f"Fit: {self.status} after {counted(steps, 'step')}, {seconds:.1f} s", rows)
+
+
+def errors_to_show(fit: Fit) -> tuple[dict[str, Any], list[str]]:
+    """The standard errors unless they would take long, and what the notes do not say of them."""
+    if fit._covariance is None:
+        unknowns, evidence = Unknowns.of(fit.model), evidence_of(fit)
+        physical = unknowns.shared.mask(Kind.PHYSICS).any() or len(unknowns.per_series)
+        # Alone, one process of several would wait for ever.
+        if not (physical and len(fit.history) and evidence and evidence.team.size == 1):
+            return {}, []
+        values = sum(x.size for x in evidence.data.observed.values())
+        if values * len(unknowns.shared) ** 2 > _MOST_UNASKED_WORK:
+            return {}, ["The error bars of so large a fit take a while. Read .stderr to get them."]
+    try:
+        found = covariance_of(fit, quietly=True)
+    except WorkbenchError as error:
+        return {}, [f"There are no error bars. {error}"]
+    new = [x for x in found.warnings if not any(note.startswith(x) for note in fit.notes)]
+    return found.stderr, new
+
+
+def with_error(value: Any, error: Any) -> str:
+    """In a formula, each error stands beside its number."""
+    if error is None:
+        return show_numbers(value)
+    if not isinstance(value, Formula):
+        rounded = np.vectorize(lambda x: float(f"{x:.2g}"))(error)
+        return (
+            f"{show_numbers(value)} ± {show_numbers(rounded) if rounded.ndim else f'{error:.2g}'}"
+        )
+    import sympy  # Slow to load.
+
+    names = scalar_names(value.inputs, value.input_shapes)
+    numbers = [f"({x:.5g} ± {e:.2g})" for x, e in zip(value.values, error, strict=True)]
+    functions = SimpleNamespace(**{ours: getattr(sympy, name) for name, ours in FUNCTIONS.items()})
+    written = evaluator(functions, *(list(map(sympy.Symbol, x)) for x in (names, numbers)))
+    return ", ".join(str(written(tree)) for tree in value.trees)
 
 
 def with_evidence(fit: Fit, evidence: Evidence | None) -> Fit:
@@ -137,11 +245,13 @@ def covariance_of(fit: Fit, quietly: bool = False) -> Covariance:
                 "This fit was saved without error bars, and a file holds no data to compute them "
                 "from. Read .stderr before saving, or fit its model to the data again."
             )
-        state["_covariance"] = evidence.covariance(fit.model)
+        with _estimating:
+            state["_covariance"] = fit._covariance or evidence.covariance(fit.model)
     if not quietly and not state.get("_has_warned"):
         state["_has_warned"] = True
         for message in state["_covariance"].warnings:
-            warn(message)
+            if not any(note.startswith(message) for note in fit.notes):
+                warn(message)
     return state["_covariance"]
 
 
@@ -159,7 +269,7 @@ def weighing_of(fit: Fit, data: Dataset, *, measured_noise: bool = False) -> Wei
     known = found if measured_noise or evidence is None else evidence.weighing
     if known is None:
         return None
-    if known.noise and (unknown := data.observed.keys() - known.noise.keys()):
+    if known.noise and (unknown := data.observed.keys() - known.noise.keys() - data.sigma.keys()):
         raise DataError(f"These data measure {listing(unknown)}, which the fit's did not.")
-    noise = known.noise and {name: known.noise[name] for name in data.observed}
+    noise = known.noise and {name: x for name, x in known.noise.items() if name in data.observed}
     return Weighing(noise, tuple(x for x in known.log if x in data.observed), known.robust)

@@ -1,18 +1,27 @@
 """What `solve` and `predict` return."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
+import pandas as pd
+import scipy.special
 
 from workbench.data.dataset import Dataset
+from workbench.data.track import row_ranges
 from workbench.runtime.display import Summarised, Summary, counted
-from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.errors import WorkbenchError, suggest
+from workbench.runtime.fields import OPTIONAL
 from workbench.runtime.tracers import is_traced
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SERIES_SHOWN, _SERIES_POOLED = 4, 200
+# A series with fewer samples than the first is drawn from a run with the second many.
+_SPARSE, _SMOOTH = 32, 600
 
 
 class Ending(IntEnum):
@@ -50,6 +59,14 @@ class Failure(NamedTuple):
     reason: str
 
 
+class Noise(NamedTuple):
+    """Of measuring, as a fit found it."""
+
+    level: dict[str, float]
+    relative: tuple[str, ...]
+    freedom: float
+
+
 class Solution(Summarised, eqx.Module):
     """Simulated series. A series that failed is NaN from there on.
 
@@ -66,6 +83,11 @@ class Solution(Summarised, eqx.Module):
     _rmse: dict[str, float] | None = None
     _warmup: int | None = None
     _stderr: dict[str, Any] | None = None
+    summary: dict[str, Any] | None = eqx.field(default=None, metadata=OPTIONAL)
+    """What `solve`'s `reduce` returned, with a leading axis of series."""
+    _noise: Noise | None = eqx.field(default=None, metadata=OPTIONAL)
+    _sampled: "Solution | None" = eqx.field(default=None, metadata=OPTIONAL)
+    """The same run at the data's samples, if it is at other times."""
 
     @property
     def ok(self) -> Any:
@@ -89,9 +111,15 @@ class Solution(Summarised, eqx.Module):
     @property
     def rmse(self) -> dict[str, float]:
         """The error of each measured quantity, in its own units. Infinite if a series failed."""
-        if self._rmse is None:
-            raise WorkbenchError("solve has no measurements to compare with. Use predict.")
-        return self._rmse
+        return self._rmse or rmse_of(self)
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """The RMSE of each measured quantity, with a row for each series."""
+        squares, data = _squared_errors(self), self._measured()
+        with np.errstate(invalid="ignore"):
+            errors = {name: np.sqrt(total / count) for name, (total, count) in squares.items()}
+        return pd.DataFrame(errors, pd.Index(data.ids, name="series"))
 
     @property
     def stderr(self) -> dict[str, Any]:
@@ -100,29 +128,185 @@ class Solution(Summarised, eqx.Module):
             raise WorkbenchError("Only a fit knows its errors. Call predict(fit, data).")
         return self._stderr
 
+    def band(self, name: str, level: float = 0.9, *, noise: bool = False) -> tuple[Any, Any]:
+        """`(low, high)`, between which a quantity lies with the probability `level`.
+
+        With `noise`, it is a new measurement of the quantity that lies between them.
+        """
+        if name not in self.stderr:
+            raise WorkbenchError(f"{name!r} is not predicted. {suggest(name, self.stderr)}")
+        if not 0 < level < 1:
+            raise WorkbenchError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
+        known = self._noise or Noise({}, (), np.inf)
+        if noise and name not in known.level:
+            raise WorkbenchError(
+                f"The noise of measuring {name!r} is not known. It comes from a fit of one seed, "
+                "to data that measure it."
+            )
+        reach, relative = (
+            scipy.special.stdtrit(known.freedom, (1 + level) / 2),
+            name in known.relative,
+        )
+
+        def edges(value: np.ndarray, error: np.ndarray, sigma: Any) -> np.ndarray:
+            sign = np.reshape([-reach, reach], (2, *[1] * value.ndim))
+            if not noise:
+                return value + sign * error
+            with np.errstate(divide="ignore", invalid="ignore"):
+                size = value if relative else 1
+                spread = np.hypot(
+                    error / size, np.where(sigma > 0, sigma / size, known.level[name])
+                )
+            return value * np.exp(sign * spread) if relative else value + sign * spread
+
+        values = (self.y | self.observed)[name]
+        sigma = [self._sigma(name, series) for series in range(len(values))]
+        low, high = zip(*map(edges, values, self.stderr[name], sigma), strict=True)
+        return (
+            (list(low), list(high)) if isinstance(values, list) else (np.array(low), np.array(high))
+        )
+
     def plot_residuals(self, series: Any = None) -> "Figure":
         """Draw what the measurements differ by: in time, by size, and against their own past."""
-        from workbench.ui.plots import plot_residuals
+        from workbench.plots.series import plot_residuals
 
+        data, shown = self._measured(), self._positions(series)
+        pool = range(min(len(data), _SERIES_POOLED)) if series is None else shown
+        return plot_residuals(data, (self._sampled or self).observed, self._warmup, shown, pool)
+
+    def plot(self, series: Any = None, *, noise: bool = False) -> "Figure":
+        """Draw the series at these positions, by default the first few, and any measurements.
+
+        With `noise`, the band of a measured quantity is that of a new measurement.
+        """
+        from workbench.plots.series import SeriesPlot, plot_series
+
+        if self.summary is not None:
+            raise WorkbenchError("reduce keeps no paths. Plot .summary, or solve without it.")
+        data, chosen = self._data, self._positions(series)
+        smooth = self._smoothed(chosen)
+        drawn, places = (smooth, range(len(chosen))) if smooth else (self, chosen)
+        bands = {
+            name: drawn.band(name, noise=noise and data is not None and name in data.observed)
+            for name in drawn._stderr or ()
+        }
+        columns = [
+            SeriesPlot(
+                f"series {i if data is None else data.ids[i]}{'' if self.ok[i] else ' (failed)'}",
+                np.asarray(drawn.t[place]),
+                {name: np.asarray(x[place]) for name, x in (drawn.y | drawn.observed).items()},
+                {name: [edge[place] for edge in band] for name, band in bands.items()},
+                None if data is None else data[i],
+            )
+            for i, place in zip(chosen, places, strict=True)
+        ]
+        return plot_series(columns, self._warmup)
+
+    def _positions(self, series: Any) -> np.ndarray:
+        count = len(self.t)
+        chosen = np.arange(min(count, _SERIES_SHOWN)) if series is None else np.atleast_1d(series)
+        if (
+            not len(chosen)
+            or chosen.dtype.kind not in "iu"
+            or not np.all((-count <= chosen) & (chosen < count))
+        ):
+            raise WorkbenchError(f"series must be positions below {count:,}, got {series!r}.")
+        return chosen[:_SERIES_POOLED] % count
+
+    def _smoothed(self, chosen: np.ndarray) -> "Solution | None":
+        """These series at more times, if straight lines between their samples would mislead."""
+        if self._data is None or self._sampled or not (curves := curves_of(self)):
+            return None
+        data = self._data[chosen]
+        times = np.add.reduceat(data.samples.intervals > 0, data.offsets[:-1], dtype=int).min()
+        if times >= (_SMOOTH if data.events else _SPARSE):
+            return None
+        smooth = curves(chosen, _SMOOTH)
+        return smooth if smooth.ok[self.ok[chosen]].all() else None
+
+    def _sigma(self, name: str, series: int) -> Any:
+        """That of the data, interpolated to this solution's times. NaN if they give none."""
+        if self._data is None or name not in self._data.sigma:
+            return np.nan
+        rows, t = slice(*self._data.offsets[series : series + 2]), self.t[series]
+        sampled, sigma = self._data.t[rows], self._data.sigma[name][rows]
+        if np.array_equal(sampled, t):
+            return sigma
+        known = ~np.isnan(sigma)
+        return (
+            np.interp(t, sampled[known], sigma[known])
+            if sigma.ndim == 1 and known.any()
+            else np.nan
+        )
+
+    def _measured(self) -> Dataset:
         if self._data is None:
             raise WorkbenchError("solve has no measurements to compare with. Use predict.")
-        return plot_residuals(self, self._data, self._warmup, series)
-
-    def plot(self, series: Any = None) -> "Figure":
-        """Draw the series at these positions, by default the first few, and any measurements."""
-        from workbench.ui.plots import plot_solution
-
-        return plot_solution(self, self._data, self._warmup, series)
+        return self._data
 
     def _summary(self) -> Summary:
-        rows = [("quantities", ", ".join(self.y))]
+        rows = [("quantities", ", ".join(self.summary or self.y))]
         if is_traced(self._ending):
             return Summary("Solution (traced)", rows)
         scope = f"after {counted(self._warmup, 'warm-up sample')}" if self._warmup else "in-sample"
         scope = "no warm-up" if self._warmup == 0 else scope
         for name, error in (self._rmse or {}).items():
             rows.append((f"RMSE {name}", f"{error:.4g} ({scope})"))
-        failures = self.failures
-        rows += [(f"series {i}", f"after t = {time:.6g}, {why}") for i, time, why in failures[:3]]
-        outcome = f"{len(failures):,} failed" if failures else "all solved"
+        failed, rows = np.count_nonzero(self._ending), rows + failure_rows(self, "series")
+        outcome = f"{failed:,} failed" if failed else "all solved"
         return Summary(f"Solution: {np.size(self._ending):,} series, {outcome}", rows)
+
+
+def failures_by_reason(solution: Solution) -> dict[str, list[Failure]]:
+    """Under a short name for each reason, with the most frequent first."""
+    names = {why: ending.name.lower().replace("_", " ") for ending, why in _REASONS.items()}
+    groups: dict[str, list[Failure]] = {}
+    for failure in solution.failures:
+        groups.setdefault(names[failure.reason], []).append(failure)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def failure_rows(solution: Solution, noun: str) -> list[tuple[str, str]]:
+    """For a summary: how many failed for each reason, and the first of them."""
+    return [
+        (f"{1 + len(others):,} {name}", f"The first is {noun} {i}: after t = {time:.6g}, {why}")
+        for name, ((i, time, why), *others) in failures_by_reason(solution).items()
+    ]
+
+
+Curves = Callable[[np.ndarray, int], Solution]
+"""Gives some series again, each at so many evenly spaced times."""
+
+
+def with_curves(solution: Solution, curves: Curves) -> Solution:
+    """It is no field, so that it is never saved."""
+    vars(solution)["_curves"] = curves
+    return solution
+
+
+def curves_of(solution: Solution) -> Curves | None:
+    return vars(solution).get("_curves")
+
+
+def rmse_of(solution: Solution) -> dict[str, float]:
+    return {
+        name: float(np.sqrt(total.sum() / count.sum())) if count.any() else np.nan
+        for name, (total, count) in _squared_errors(solution).items()
+    }
+
+
+def _squared_errors(solution: Solution) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each series' sum and count, without its warm-up and the values beyond a detection limit."""
+    data, found = solution._measured(), {}
+    scored = row_ranges(0 * data.lengths, data.lengths) >= (solution._warmup or 0)
+    for name, measured in data.observed.items():
+        predicted = np.concatenate((solution._sampled or solution).observed[name])
+        counts = (~np.isnan(measured) & (data.censored.get(name, 0) == 0)).T & scored
+        with np.errstate(over="ignore"):
+            squares = np.where(counts, (predicted - measured).T ** 2, 0)
+        total, count = (
+            np.add.reduceat(x.reshape(-1, len(scored)).sum(axis=0), data.offsets[:-1])
+            for x in (squares, counts)
+        )
+        found[name] = np.where(solution.ok, total, np.inf), count
+    return found

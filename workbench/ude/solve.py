@@ -1,23 +1,31 @@
 """Solve a model from given initial states, for a batch of series at once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import diffrax
 import jax.numpy as jnp
 import numpy as np
 
+from workbench.data.arrays import named
 from workbench.runtime.errors import whole_number
-from workbench.runtime.memory import Budget, MemoryLimit
+from workbench.runtime.memory import Budget, MemoryLimit, narrowing
+from workbench.runtime.reservation import Load
+from workbench.runtime.team import Team
 from workbench.runtime.tracers import being_compiled, is_traced
-from workbench.ude.model import UDE, require_model
+from workbench.ude.model import UDE, require_model, with_params
 from workbench.ude.neural import with_fields
 from workbench.ude.solution import Solution
-from workbench.ude.solving.batch import Samples, gather_members
-from workbench.ude.solving.ensemble import Results, solve_compiled, solve_eagerly
+from workbench.ude.solving.batch import Samples
+from workbench.ude.solving.chunk import Results
+from workbench.ude.solving.ensemble import solve_compiled, solve_eagerly
 from workbench.ude.solving.footprint import devices_for, footprint_of
+from workbench.ude.solving.gather import gather_members
 from workbench.ude.solving.options import checked_options
-from workbench.ude.tracing import check_time_precision, trace
+from workbench.ude.solving.reading import check_times_read, warn_of_unread
+from workbench.ude.solving.reduction import opened_reduce
+from workbench.ude.tracing import trace
 
 
 def solve(
@@ -27,7 +35,11 @@ def solve(
     *,
     inputs: Mapping[str, tuple[Any, Any]] | None = None,
     constants: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    events: Mapping[str, tuple[Any, Any]] | None = None,
     interpolation: Mapping[str, str] | str | None = None,
+    positive: Collection[str] = (),
+    reduce: Callable[[Any, Any], Mapping[str, Any]] | None = None,
     solver: diffrax.AbstractSolver | None = None,
     adjoint: diffrax.AbstractAdjoint | None = None,
     rtol: float | None = None,
@@ -45,6 +57,11 @@ def solve(
         t: `(sample,)`, `(series, sample)`, or a list with an array for each series.
         inputs: Each a pair `(times, values)`, in the shapes allowed for `t`.
         constants: Each a number or a `(series,)` array.
+        params: Values in place of the model's parameters, each with a leading axis of series.
+        events: Each a pair `(times, amounts)`, in the shapes allowed for `t`. They run `jump`.
+        positive: The states that must never fall below zero.
+        reduce: `reduce(t, y)` makes a dict of one member's path. Those come back in `.summary`, and
+            the paths are not kept.
         solver: A Diffrax solver, by default `Tsit5()`.
         adjoint: How Diffrax differentiates. Forward mode needs `diffrax.ForwardMode()`.
         rtol: By default 1e-6 in float32 and 1e-8 in float64.
@@ -58,30 +75,36 @@ def solve(
     """
     require_model(model)
     budget = Budget.now(memory_limit)
-    members, samples, signals = gather_members(model, y0, t, inputs, constants, interpolation)
+    inputs, constants = named("inputs", inputs), named("constants", constants)
+    params, events = named("params", params), named("events", events)
+    members, samples = gather_members(
+        model, y0, t, inputs, constants, params, events, interpolation
+    )
+    # The members bring their own starts, lags and swept parameters.
     rules = {name: rule for name, rule in model.initial.items() if name not in y0}
-    found, times = trace(with_fields(model, initial=rules), signals), samples.array
-    if (
-        found.equations.reads_time
-        and not is_traced(times)
-        and (span := np.ptp(times, axis=1).max())
-    ):
-        steps = np.abs(np.diff(times))
-        step = float(np.median(steps[steps > 0]))
-        check_time_precision(found.equations, np.abs(times).max(), span, step)
-
-    options = checked_options(model, members, solver, adjoint, rtol, atol, max_steps)
+    blanks = {name: np.zeros(values.shape[1:]) for name, values in members.params.items()}
+    bare = with_params(with_fields(model, initial=rules, lags={}), blanks)
+    found = trace(bare, [*inputs, *constants], list(events))
+    reduction = None if reduce is None else opened_reduce(reduce, found, samples)
+    check_times_read(found, reduction, samples.array)
+    options = checked_options(
+        model, members, solver, adjoint, rtol, atol, max_steps, positive, reduction
+    )
+    warn_of_unread(found, members.params)
     devices = devices_for(members)
-    footprint = footprint_of(found, members, options, len(devices))
     compiled = found.traced or is_traced((members, options)) or being_compiled()
     wanted = None if chunk_size is None else whole_number("chunk_size", chunk_size)
-    chunk = footprint.chunk(budget, wanted, compiled)
+    footprint = footprint_of(found, members, options, len(devices), wanted, compiled)
+    chunk = footprint.chunk(budget)
     if compiled:
         results = solve_compiled(
             found.equations, options, members, chunk, devices, footprint, budget.limit
         )
     else:
-        results = solve_eagerly(found, options, members, chunk, devices)
+        footprint.require(budget, chunk, Load())
+        eagerly = partial(solve_eagerly, found, options, members, devices=devices)
+        alone = Team.current().size == 1  # One process cannot start again on its own.
+        results = narrowing(eagerly, chunk, "The solve") if alone else eagerly(chunk)
     return _solution(model, samples, results)
 
 
@@ -92,8 +115,14 @@ def _solution(model: UDE, samples: Samples, results: Results) -> Solution:
         rows = array if is_traced(array) else np.asarray(array)
         return [rows[series, :length] for series, length in enumerate(samples.lengths)]
 
-    shape = len(results.ending), samples.array.shape[1]
-    times = (jnp if is_traced(samples.array) else np).broadcast_to(samples.array, shape)
+    def for_all(times: Any) -> Any:
+        shape = len(results.ending), times.shape[1]
+        return (jnp if is_traced(times) else np).broadcast_to(times, shape)
+
+    if results.summary is not None:
+        ends = for_all(samples.array[:, [0, -1]])
+        return Solution(ends, {}, {}, results.ending, results.lasted, summary=results.summary)
+    times = for_all(samples.array)
     states = {name: by_series(results.states[name]) for name in model.states}  # jit sorts keys.
     observed = {name: by_series(values) for name, values in results.observed.items()} or states
     return Solution(

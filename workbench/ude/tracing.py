@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,8 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
-from workbench.runtime.compilation import program_digest
 from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
+from workbench.runtime.digests import program_digest
 from workbench.runtime.errors import WorkbenchError, listing, suggest
 from workbench.runtime.tracers import is_traced
 from workbench.runtime.user_code import explained
@@ -36,24 +37,41 @@ class Trace(NamedTuple):
     """Whether the model holds, or its functions close over, values that JAX is tracing."""
 
 
-def trace(model: UDE, signals: Sequence[str]) -> Trace:
-    """`signals` names the inputs, then the constants."""
+def trace(model: UDE, signals: Sequence[str], events: Sequence[str] = ()) -> Trace:
+    """`signals` names the inputs, then the constants. Without `events`, no jump is traced."""
     _check_network_inputs(model, signals)
+    for name in model.lags.keys() - set(signals):
+        raise WorkbenchError(f"lags names {name!r}, not an input. {suggest(name, signals)}")
+    if events and model.jump is None:
+        state = next(iter(model.states))
+        raise WorkbenchError(
+            f"There are events, {listing(events)}, but the model has no jump to say what they do. "
+            f"Give it one, such as jump=lambda t, y, u, p: {{{state!r}: y.{state} + u.{events[0]}}}"
+        )
     arrays, rest = eqx.partition(model, eqx.is_array)
 
     def everything(t: Any, y: Any, u: Any, arrays: UDE) -> tuple[Any, ...]:
-        equations = Equations(eqx.combine(arrays, rest), tuple(signals))
-        parts = {"rhs": equations.slope, "observe": equations.observe, "initial": equations.start}
+        equations = Equations(eqx.combine(arrays, rest), tuple(signals), events=tuple(events))
+        parts: dict[str, Any] = {
+            "rhs": equations.slope,
+            "observe": equations.observe,
+            "initial": equations.start,
+        }
+        if events:
+            parts["jump"] = partial(equations.jump, amounts=u[len(signals) :])
         return tuple(explained(role, _HOW_CALLED, part, t, y, u) for role, part in parts.items())
 
     size = size_of(model.states)
-    t, y, u = (jax.ShapeDtypeStruct(s, working_dtype()) for s in ((), (size,), (len(signals),)))
-    program, (_, observed, _) = jax.make_jaxpr(everything, return_shape=True)(t, y, u, arrays)
+    shapes = (), (size,), (len(signals) + len(events),)
+    t, y, u = (jax.ShapeDtypeStruct(shape, working_dtype()) for shape in shapes)
+    program, (_, observed, *_) = jax.make_jaxpr(everything, return_shape=True)(t, y, u, arrays)
     t_read, _, _, *leaves_read = _inputs_read(program)
     read = jax.tree.unflatten(jax.tree.structure(arrays), leaves_read)
     with_numbers = [x for x in model.params if any(map(np.size, jax.tree.leaves(arrays.params[x])))]
     return Trace(
-        Equations(_without_history(model), tuple(signals), t_read, _fingerprint(program)),
+        Equations(
+            _without_history(model), tuple(signals), t_read, _fingerprint(program), tuple(events)
+        ),
         program,
         {name: value.shape for name, value in observed.items()},
         [name for name in with_numbers if not any(jax.tree.leaves(read.params[name]))],

@@ -3,6 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from workbench.runtime.errors import WorkbenchError, listing
 from workbench.ude.formula import Tree, evaluator, tree_of
+from workbench.ude.neural import symmetrised
 
 _CONSTANT: Tree = ("value", 0)
-_MOST_GUESSES = 150
+_MOST_GUESSES, _THRESHOLDS = 150, 16
 
 
 class Candidate(NamedTuple):
@@ -25,24 +27,36 @@ class Candidate(NamedTuple):
     def constants(self) -> int:
         return self.guesses.shape[1]
 
+    @property
+    def jumps(self) -> bool:
+        return "'sign'" in repr(self.tree)
+
     def at(self, points: np.ndarray, constants: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             return evaluator(np, list(points.T), constants)(self.tree) + np.zeros(len(points))
 
 
-def candidates_for(given: Any, names: Sequence[str], points: np.ndarray) -> list[Candidate]:
+def candidates_for(
+    given: Any, names: Sequence[str], points: np.ndarray, symmetry: str | None
+) -> list[Candidate]:
     """`points` are `(point, input)`. Guesses at which a term is not finite there are left out."""
+    points = np.vstack([points, -points]) if symmetry else points
     sizes = np.sqrt(np.mean(points**2, axis=0)) + 1e-300
     found = []
     for label, candidate in (
-        (("", x) for x in _defaults(points, sizes))
+        (("", x) for x in _defaults(points, sizes, symmetry))
         if given is None
         else _users(given, names, sizes)
     ):
         values = (candidate.at(points, guess) for guess in candidate.guesses)
         usable = [bool(x.any()) and bool((np.abs(x) < 1e100).all()) for x in values]
-        if any(usable):
-            found.append(candidate._replace(guesses=candidate.guesses[usable]))
+        candidate = candidate._replace(guesses=candidate.guesses[usable])
+        if any(usable) and _has_symmetry(candidate, points, symmetry):
+            found.append(candidate)
+        elif label and any(usable):
+            raise WorkbenchError(
+                f"The candidate {label} is not {symmetry}, as the network is. Leave it out."
+            )
         elif label:
             raise WorkbenchError(
                 f"The candidate {label} is zero, or not finite, at the states that the data "
@@ -58,7 +72,13 @@ def renumbered(tree: Tree, first: int) -> Tree:
     return name, *(renumbered(argument, first) for argument in arguments)
 
 
-def _defaults(points: np.ndarray, sizes: np.ndarray) -> Iterator[Candidate]:
+def _has_symmetry(candidate: Candidate, points: np.ndarray, symmetry: str | None) -> bool:
+    at = partial(candidate.at, constants=candidate.guesses[-1])
+    values = at(points)
+    return np.allclose(symmetrised(symmetry, at, points), values, 0, 1e-6 * np.abs(values).max())
+
+
+def _defaults(points: np.ndarray, sizes: np.ndarray, symmetry: str | None) -> Iterator[Candidate]:
     """Every guess scales with its input, so units choose nothing."""
     varying = [i for i, size in enumerate(sizes) if points[:, i].std() > 1e-9 * size]
     yield Candidate(("number", 1))
@@ -75,9 +95,10 @@ def _defaults(points: np.ndarray, sizes: np.ndarray) -> Iterator[Candidate]:
         yield Candidate(("exp", scaled), np.vstack([-rates, rates]))
         for wave in ("sin", "cos"):
             yield Candidate((wave, scaled), np.arange(0.5, 12, 0.4)[:, None] / size)
+        yield from _kinks(x, points[:, i], symmetry)
         if least < -0.02:
-            yield Candidate(("Abs", x))
-            yield Candidate(("Mul", x, ("Abs", x)))
+            yield from map(Candidate, [("Abs", x), ("sign", x), ("Max", x, ("number", 0))])
+            yield from (Candidate(("Mul", ("input", j), ("Abs", x))) for j in varying)
             continue
         yield Candidate(_power(x if least > 0.02 else ("Abs", x), 0.5))
         saturating = "Mul", x, _power(("Add", _CONSTANT, x), -1)
@@ -89,6 +110,21 @@ def _defaults(points: np.ndarray, sizes: np.ndarray) -> Iterator[Candidate]:
         if least > 0.02:
             yield Candidate(_power(x, -1))
             yield Candidate(("log", scaled), 1 / levels)
+
+
+def _kinks(x: Tree, values: np.ndarray, symmetry: str | None) -> Iterator[Candidate]:
+    """Terms that set in at a threshold, such as an overflow or a dead zone."""
+
+    def beyond(side: str, tree: Tree) -> Tree:
+        return side, ("Add", tree, ("Mul", ("number", -1), _CONSTANT)), ("number", 0)
+
+    if symmetry:
+        outside, values = beyond("Max", ("Abs", x)), np.abs(values)
+        trees = [outside, ("Mul", ("sign", x), outside)]
+    else:
+        trees = [beyond("Max", x), beyond("Min", x)]
+    thresholds = np.linspace(values.min(), values.max(), _THRESHOLDS + 2)[1:-1, None]
+    return (Candidate(tree, thresholds) for tree in trees)
 
 
 def _power(base: Tree, exponent: float) -> Tree:

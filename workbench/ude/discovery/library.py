@@ -8,7 +8,7 @@ import numpy as np
 from workbench.ude.discovery.candidates import Candidate, renumbered
 from workbench.ude.discovery.subsets import Regression
 from workbench.ude.formula import Formula, Tree
-from workbench.ude.neural import Neural
+from workbench.ude.neural import Neural, required_signs
 
 
 class Term(NamedTuple):
@@ -60,6 +60,25 @@ class Library:
             kept += list(values[term.places])
         trees = tuple(("Add", *parts) if parts else ("number", 0) for parts in sums)
         return Formula(np.array(kept), trees, network.inputs, network.input_shapes, network.outputs)
+
+    def is_allowed(self, chosen: Iterable[int], values: np.ndarray) -> bool:
+        """Whether the formula is monotone where the network is, between the visited points."""
+        terms, points = [self.terms[index] for index in chosen], self._points
+
+        def at(points: np.ndarray) -> np.ndarray:
+            sums = np.zeros((len(self._network.scale), len(points)))
+            for x in terms:
+                sums[x.output] += values[x.place] * x.candidate.at(points, values[x.constants])
+            return sums
+
+        here, signs = at(points), required_signs(self._network)[0].ravel()
+        rounding = 1e-6 * np.abs(here).max(axis=1, keepdims=True)
+        for column in np.flatnonzero(signs):
+            moved, ends = points.copy(), (points[:, column].min(), points[:, column].max())
+            moved[:, column] = np.clip(moved[:, column] + signs[column] * np.ptp(ends) / 100, *ends)
+            if (at(moved) < here - rounding).any():
+                return False
+        return True
 
     def regressed(self, columns: Iterable[int], ridge: float = 1e-12) -> np.ndarray:
         """The library's values that these columns of the regression stand for."""

@@ -7,13 +7,13 @@ import numpy as np
 from workbench.data.dataset import Dataset
 from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget
-from workbench.ude.equations import slices, split
+from workbench.ude.equations import size_of, slices, split
 from workbench.ude.fitting.free_run import estimate_starts
 from workbench.ude.fitting.misfit import Weighing
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import Simulation, paths, simulate
 from workbench.ude.fitting.probe import arguments_at
-from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
-from workbench.ude.fitting.unknowns import Unknowns
+from workbench.ude.fitting.step_size import refine
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE
 
@@ -28,26 +28,26 @@ class Reference:
     ) -> None:
         self.network, data = model.params[term], _sample(data)
         Budget.now().require(
-            2e8 + 8 * 40 * len(data.t) * len(Unknowns(model).state_scale),
-            "Searching for a formula",
+            2e8 + 8 * 40 * len(data.t) * size_of(model.states), "Searching for a formula"
         )
-        self.problem = problem = Problem(Unknowns(model), data, weighing)
-        windows = Windows.cut(problem.data, np.arange(len(data)), min(window, _LONGEST_WINDOW))
-        estimate_starts(problem, windows, None)
-        solved = self._sweep(windows).solved
-        if not solved.any():
+        windows = Windows.cut(data, np.arange(len(data)), min(window, _LONGEST_WINDOW))
+        self.objective, self.values = estimate_starts(
+            Objective.of(model, data, weighing), windows, None
+        )
+        self.objective, _ = refine(self.objective, self.values, windows, ())
+        if not (solved := self._simulate(windows).solved).any():
             raise WorkbenchError("The fitted model blows up on these data, so it shows no term.")
-        self.windows = windows[np.flatnonzero(solved)]
+        self.windows = windows[solved]
         self.weights = sum(x.size for x in self.network.weights + self.network.biases)
-        self.weighing = weighing if weighing.noise else self._by_noise(weighing)
-        self.result = self._sweep(self.windows)
+        self.weighing = weighing if weighing.noise or data.sigma else self._by_noise(weighing)
+        self.result = self._simulate(self.windows)
 
     def visited(self) -> tuple[np.ndarray, np.ndarray]:
         """The network's inputs and outputs at some of the points on its paths."""
-        problem, network = self.problem, self.network
-        t, _, u, _ = arguments_at(problem, self.windows.rows)
+        problem, network = self.objective.problem, self.network
+        t, _, _, u = arguments_at(self.objective, self.values, self.windows.rows)
         known = {"t": t} | dict(zip(problem.trace.equations.signals, u.T, strict=True))
-        known |= split(self.result.path.states, problem.state_shapes)
+        known |= split(paths(self.result).states, problem.model.states)
         inputs = [known[name].reshape(len(t), -1) for name in network.inputs]
         if network.pointwise:
             inputs = [x.reshape(-1, 1) for x in np.broadcast_arrays(*inputs)]
@@ -58,29 +58,28 @@ class Reference:
         ]
         return np.hstack(inputs)[chosen], np.reshape(network(*shaped), (len(chosen), -1))
 
-    def _sweep(self, windows: Windows) -> Sweep:
-        return sweep(self.problem, windows, self.problem.point(windows), Derivatives.NONE)
+    def _simulate(self, windows: Windows) -> Simulation:
+        return simulate(self.objective, windows, self.values.at(self.objective.problem, windows))
 
     def _by_noise(self, weighing: Weighing) -> Weighing:
         """Weigh each quantity by the noise in it, as far as there are data enough to show that."""
-        problem, result = self.problem, self._sweep(self.windows)
-        trust, weight = (
-            result.measured / (result.measured + 4 * self.weights),
-            problem.misfit.weight.copy(),
+        problem, misfit, result = (
+            self.objective.problem,
+            self.objective.misfit,
+            self._simulate(self.windows),
         )
+        trust = result.measured / (result.measured + 4 * self.weights)
+        weight, residuals = misfit.weight.copy(), paths(result).residual
         for place in slices(problem.measured).values():
-            residual = result.path.residual[:, place]
+            residual = residuals[:, place]
             weight[place] /= (
                 max(problem.team.moments(residual[residual != 0]).rms, _LEAST_NOISE) ** trust
             )
-        factor = weight / problem.misfit.weight
+        factor = weight / misfit.weight
         factor /= np.sqrt(np.mean(factor**2))
-        threshold = problem.misfit.threshold
-        problem.misfit = replace(
-            problem.misfit,
-            weight=problem.misfit.weight * factor,
-            threshold=None if threshold is None else threshold * factor,
-        )
+        threshold = None if misfit.threshold is None else misfit.threshold * factor
+        misfit = replace(misfit, weight=misfit.weight * factor, threshold=threshold)
+        self.objective = self.objective._replace(misfit=misfit)
         places = slices(problem.measured)
         return weighing._replace(noise={name: 1 / weight[x.start] for name, x in places.items()})
 

@@ -5,7 +5,7 @@ roughly what any other subset would gain, whether it drops, swaps or adds terms.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,16 @@ import numpy as np
 from workbench.ude.discovery.library import Library
 from workbench.ude.discovery.reference import Reference
 from workbench.ude.discovery.subsets import Regression
-from workbench.ude.equations import slices
-from workbench.ude.fitting import evidence
+from workbench.ude.equations import split
+from workbench.ude.fitting.diagnosis import Residuals, residuals_of
 from workbench.ude.fitting.gauss_newton import GaussNewton
-from workbench.ude.fitting.method import Tolerance
-from workbench.ude.fitting.normal_equations import Reduced
-from workbench.ude.fitting.problem import Point, Problem
-from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
-from workbench.ude.fitting.unknowns import Kind, Unknowns
+from workbench.ude.fitting.method import Request, Tolerance
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import Simulation, linearise, paths, simulate
+from workbench.ude.fitting.penalty import autocorrelation
+from workbench.ude.fitting.schur import Reduced
+from workbench.ude.fitting.step_size import PATIENT_LEVEL
+from workbench.ude.fitting.unknowns import Kind, Point
 from workbench.ude.model import UDE, with_params
 
 # Below this, a smaller loss reflects the solver and not the physics.
@@ -38,6 +40,7 @@ class Trial(NamedTuple):
     loss: float
     correlation: float
     rmse: dict[str, float]
+    residuals: Sequence[Residuals] = ()
 
 
 class Search:
@@ -51,26 +54,30 @@ class Search:
         sparsity: float,
     ) -> None:
         self._term, self._library, self._most, self._sparsity = term, library, most, sparsity
-        self._windows, theirs = reference.windows, reference.problem
-        whole = library.formula(range(len(library.terms)), library.imitation())
-        unknowns = Unknowns(with_params(model, {term: whole}))
-        self._problem = problem = Problem(unknowns, theirs.data, theirs.weighing)
-        problem.level, problem.implicit, problem.misfit = (
-            theirs.level,
-            theirs.implicit,
-            theirs.misfit,
+        self._windows, self._values, theirs = (
+            reference.windows,
+            reference.values,
+            reference.objective,
         )
-        unknowns.state_scale = theirs.unknowns.state_scale
-        unknowns.per_series.scale = theirs.unknowns.per_series.scale
-        known = {slot.name: slot.place for slot in theirs.unknowns.shared.slots}
-        for slot in unknowns.shared.slots:
+        whole = library.formula(range(len(library.terms)), library.imitation())
+        ours = Objective.of(
+            with_params(model, {term: whole}), theirs.problem.data, theirs.problem.weighing
+        )
+        shared, (*local_scales, their_scale) = ours.unknowns.shared, theirs.unknowns.scales
+        known, scale = (
+            {slot.name: slot.place for slot in theirs.unknowns.shared.slots},
+            shared.scale.copy(),
+        )
+        for slot in shared.slots:
             if slot.name == term:
                 self._place = slot.place
             elif slot.kind == Kind.PHYSICS:
-                unknowns.shared.scale[slot.place] = theirs.unknowns.shared.scale[known[slot.name]]
-        self._physics = unknowns.shared.mask(Kind.PHYSICS)
+                scale[slot.place] = their_scale[known[slot.name]]
+        unknowns = ours.unknowns.scaled(local_scales[0], local_scales[1], scale)
+        self._objective = theirs._replace(problem=ours.problem, unknowns=unknowns)
+        self._physics = shared.mask(Kind.PHYSICS)
         self._physics[self._place] = False
-        self._start = theirs.point(self._windows)._replace(shared=unknowns.values)
+        self._start = reference.result.point._replace(shared=shared.values_in(unknowns.model))
         self.network = self._trial(frozenset(), self._start, reference.result)
         self._measured = reference.result.measured
         self.trials: dict[Chosen, Trial] = {}
@@ -111,10 +118,9 @@ class Search:
         return values * math.log(loss + LEAST_LOSS) + self._sparsity * size
 
     def model(self, trial: Trial) -> UDE:
-        unknowns = self._problem.unknowns
-        unknowns.values = trial.point.shared
+        model = self._objective.unknowns.model_at(trial.point.shared)
         formula = self._library.formula(trial.chosen, trial.point.shared[self._place])
-        return with_params(unknowns.snapshot(), {self._term: formula})
+        return with_params(model, {self._term: formula})
 
     def _is_small(self, terms: int) -> bool:
         """Whether one more term than this is worth a refit."""
@@ -126,13 +132,12 @@ class Search:
         return point._replace(shared=shared)
 
     def _proposals(self, around: Point) -> Iterator[tuple[Chosen, Point]]:
-        problem, library, values = self._problem, self._library, around.shared[self._place]
-        scale = problem.unknowns.shared.scale
-        scale[self._place] = library.scales(values)
-        here = sweep(problem, self._windows, around, Derivatives.ALL)
-        if not here.any_solved:
+        objective, library = self._scaled_for(around), self._library
+        scale, slots = objective.unknowns.shared.scale, objective.unknowns.shared.slots
+        linear = linearise(simulate(objective, self._windows, around), slots)
+        if not (here := linear.simulation).any_solved:
             return
-        reduced = Reduced(problem, self._windows, around, here, 0.0)
+        reduced = Reduced(linear, 0.0)
         columns = self._place.start + np.array([term.place for term in library.terms])
         term, output, present = (
             np.full(len(scale), -1),
@@ -143,7 +148,7 @@ class Search:
         present[columns] = around.shared[columns] / scale[columns]
         # To first order, the coefficients are regressed on J × their present values − the residual.
         cross = reduced.matrix @ present - reduced.gradient
-        total = present @ (cross - reduced.gradient) + here.totals.cost - reduced.own_gain
+        total = present @ (cross - reduced.gradient) + here.totals.cost - reduced.local_gain
         gram = np.block([[reduced.matrix, cross[:, None]], [cross, total]])
         regression = Regression(gram, np.flatnonzero(self._physics).tolist())
         for beam in regression.best(term, output, self._most):
@@ -166,37 +171,51 @@ class Search:
             ):
                 return
 
+    def _scaled_for(self, point: Point) -> Objective:
+        """The size of each term's numbers follows their values."""
+        states, per_series, shared = self._objective.unknowns.scales
+        shared = shared.copy()
+        shared[self._place] = self._library.scales(point.shared[self._place])
+        return self._objective._replace(
+            unknowns=self._objective.unknowns.scaled(states, per_series, shared)
+        )
+
     def _refit(self, chosen: Chosen, start: Point) -> Trial:
-        problem, windows, trained = self._problem, self._windows, self._physics.copy()
+        objective, windows, trained = self._scaled_for(start), self._windows, self._physics.copy()
         trained[self._place][self._library.places(chosen)] = True
-        problem.unknowns.shared.scale[self._place] = self._library.scales(start.shared[self._place])
-        problem.keep(windows, start)
-        method = GaussNewton(problem)
-        method.begin(trained)
-        method.load(windows)
-        losses = [np.inf] * 3
-        for _ in range(_MOST_STEPS):
-            result = method.step(1.0)
+        if any(self._library.terms[index].candidate.jumps for index in chosen):
+            # The steps suit a smooth network. Their error at a jump would count against it.
+            objective = objective.resolved(level=max(objective.resolution.level, PATIENT_LEVEL))
+        method, values = (
+            GaussNewton(objective.unknowns.shared.slots),
+            self._values.keeping(windows, start),
+        )
+        state, losses = method.init(values, trained), [np.inf] * 3
+        for step in range(_MOST_STEPS):
+            request = Request(windows, not step, _TOLERANCE)
+            values, state, result, verdict = method.step(objective, values, state, request)
             losses.append(result.loss)
             # What falls slowly, far above the best, will not catch up.
             least = min((trial.loss for trial in self.trials.values()), default=self.network.loss)
             hopeless = losses[-1] > max(2 * min(least, self.network.loss), 0.97 * losses[-4])
-            if hopeless or method.verdict(_TOLERANCE):
+            if hopeless or verdict:
                 break
-        trial = self._trial(chosen, problem.point(windows), result)
+        trial = self._trial(chosen, result.point, result)
         if chosen not in self.trials or trial.loss < self.trials[chosen].loss:
             self.trials[chosen] = trial
         return trial
 
-    def _trial(self, chosen: Chosen, point: Point, result: Sweep) -> Trial:
-        problem, windows = self._problem, self._windows
+    def _trial(self, chosen: Chosen, point: Point, result: Simulation) -> Trial:
+        problem = result.objective.problem
         rmse = dict.fromkeys(problem.measured, np.inf)
-        if not result.all_solved:
+        if not (result.all_solved and self._library.is_allowed(chosen, point.shared[self._place])):
             return Trial(chosen, point, np.inf, 0.0, rmse)
-        observed = slices(dict(sorted(problem.trace.observed.items())))
-        for name, place in slices(problem.measured).items():
-            error = result.path.observed[:, observed[name]] - problem.target[windows.rows, place]
+        observed, rows = split(paths(result).observed, problem.observed), self._windows.rows
+        for name in problem.measured:
+            error = observed[name] - problem.data.observed[name][rows]
+            if name in problem.data.censored:
+                error[problem.data.censored[name][rows] != 0] = np.nan
             rmse[name] = problem.team.moments(error[~np.isnan(error)]).rms
         return Trial(
-            chosen, point, result.loss, evidence.correlation(problem, windows, result), rmse
+            chosen, point, result.loss, autocorrelation(result), rmse, residuals_of(result)
         )

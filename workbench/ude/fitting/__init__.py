@@ -1,1 +1,4 @@
-"""The machinery behind `fit` and `predict`. docs/how-the-fit-works.md is its map."""
+"""The engine behind `fit`, `predict`, the error bars and `discover`.
+
+docs/how-the-fit-works.md maps each idea to its file.
+"""

@@ -7,7 +7,14 @@ import numpy as np
 from workbench.data.dataset import Dataset
 from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
 from workbench.runtime.errors import DataError, WorkbenchError, listing
-from workbench.ude.fitting.problem import Problem
+from workbench.ude.fitting.problem import Problem, durations
+from workbench.ude.fitting.unknowns import Unknowns
+from workbench.ude.model import UDE
+from workbench.ude.param import Param
+from workbench.ude.tracing import Trace
+
+# A first time beyond this many lengths of its series is taken for a date, and not for a wait.
+_LONGEST_WAIT = 5
 
 
 def require_dataset(role: str, data: Any) -> Dataset:
@@ -19,23 +26,49 @@ def require_dataset(role: str, data: Any) -> Dataset:
     return data
 
 
-def check_data(data: Dataset, validate: Dataset | None) -> None:
+def check_data(model: UDE, data: Dataset, validate: Dataset | None) -> None:
     require_dataset("data", data)
     for name, values in data.observed.items():
         if np.isnan(values).all():
             raise DataError(f"{name!r} has no measured value. Leave it out of observed.")
-    if data.lengths.max() < 2:
-        raise DataError("Each series has one sample, so no change shows. Check the series column.")
+        if (size := np.nanmax(np.abs(values))) > np.finfo(working_dtype()).max ** 0.9:
+            raise DataError(
+                f"{name!r} reaches {size:.3g}, which is too large for {working_dtype()}. Change "
+                f"its units, or turn on float64 with {ENABLE_FLOAT64}."
+            )
+    if not durations(data, model).any():
+        raise DataError(
+            "Each series has one sample time, so no change shows. Check the series column. If "
+            "these are end points, say how each run starts with the model's t0 and initial."
+        )
     if validate is None:
         return
     require_dataset("validate", validate)
-    for role in ("observed", "inputs", "constants"):
+    for role in ("observed", "inputs", "constants", "events", "sigma"):
         if names := getattr(data, role).keys() ^ getattr(validate, role).keys():
             raise DataError(
                 f"validate needs the same {role} as data. They differ at {listing(names)}."
             )
     if all(np.isnan(values).all() for values in validate.observed.values()):
         raise DataError("validate has no measured value.")
+
+
+def check_timing(model: UDE, data: Dataset) -> list[str]:
+    """Returns a warning if the model seems meant for another start, or for events."""
+    first, warnings = data.t[data.offsets[:-1]], []
+    fixed = [name for name, value in model.initial.items() if not isinstance(value, Param)]
+    waits = (first > 0) & (first <= _LONGEST_WAIT * durations(data, model))
+    if fixed and model.t0 is None and waits.any() and not data.trimmed:
+        warnings.append(
+            f"initial sets {listing(fixed)} at the first sample, which is at t = "
+            f"{first[waits][0]:.12g}. If it holds at t = 0, pass t0=0 to UDE. If it does hold at "
+            "the first sample, pass that time as t0, or count time from there."
+        )
+    if model.jump is not None and not data.events:
+        warnings.append(
+            "The model has a jump, but the data have no events. Read them with events=."
+        )
+    return warnings
 
 
 def check_resolution(problem: Problem) -> list[str]:
@@ -49,9 +82,9 @@ def check_resolution(problem: Problem) -> list[str]:
     ]
 
 
-def check_parameters(problem: Problem) -> list[str]:
+def check_parameters(unknowns: Unknowns, traced: Trace) -> list[str]:
     """Returns a warning if some are never used."""
-    unknowns, unused = problem.unknowns, problem.trace.unused
+    unused = traced.unused
     trained = {slot.name for slot in unknowns.shared.slots + unknowns.per_series.slots}
     never_used = f"equations never use {listing(unused)}"
     if not trained - set(unused):

@@ -1,15 +1,20 @@
 """Estimate where each series starts, and simulate it to its end with steps that are fine enough."""
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
+from workbench.data.dataset import row_ranges
 from workbench.runtime.devices import working_dtype
 from workbench.runtime.errors import DataError
 from workbench.runtime.events import warn
 from workbench.ude.equations import size_of
 from workbench.ude.fitting import scales, start, step_size
-from workbench.ude.fitting.own_unknowns import estimate, estimate_thoroughly, reweigh
-from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.sweep import Derivatives, sweep
+from workbench.ude.fitting.local import estimate, estimate_thoroughly, has_local_unknowns
+from workbench.ude.fitting.noise import with_estimated_noise, with_suited_threshold
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import paths_from
+from workbench.ude.fitting.unknowns import Point
+from workbench.ude.fitting.values import Values
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.solution import Ending
 
@@ -18,16 +23,14 @@ _ITERATIONS = 30
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-6}
 
 
-def estimate_starts(problem: Problem, windows: Windows, warmup: int | None) -> None:
-    data = problem.data
-    free = {
-        name: shape
-        for name, shape in problem.state_shapes.items()
-        if name not in problem.set_by_model
-    }
-    needed = size_of(free) + len(problem.unknowns.per_series)
-    values = problem.measured_values()
-    if len(short := np.flatnonzero(values < needed)):
+def estimate_starts(
+    objective: Objective, windows: Windows, warmup: int | None
+) -> tuple[Objective, Values]:
+    problem, data, model = objective.problem, objective.problem.data, objective.problem.model
+    free = {name: shape for name, shape in model.states.items() if name not in model.initial}
+    per_series = objective.unknowns.per_series
+    needed = size_of(free) + int(np.isinf(per_series.sd).sum())
+    if len(short := np.flatnonzero(problem.measured_values() < needed)):
         message = (
             f"{len(short):,} of {len(data):,} series (the first is {data.ids[short[0]]}) have "
             f"fewer measured values{'' if warmup is None else ' in their warm-up'} than their "
@@ -37,63 +40,84 @@ def estimate_starts(problem: Problem, windows: Windows, warmup: int | None) -> N
         if len(short) == len(data):
             raise DataError(message)
         warn(message)
-    start.guess_hidden_states(problem, windows.rows)
-    start.check_start(problem)
-    if needed:
-        pace = scales.pace_of(problem)
-        scales.measure(problem, windows.rows, pace)
-        shortest = scales.shortest_window(problem, pace, windows.rows)
-        some = windows[np.unique(np.linspace(0, len(windows) - 1, 128).astype(int))]
-        step_size.refine(problem, some.shortened(shortest), Derivatives.OWN)
-        steps = None
-        while steps != (problem.level, problem.implicit):
-            steps = problem.level, problem.implicit
-            estimate_thoroughly(problem, windows, shortest, _ITERATIONS)
-            step_size.refine(problem, some, Derivatives.OWN)
-        while reweigh(problem, windows):
-            estimate(problem, windows, windows.length, _ITERATIONS)
+    rows = windows.rows
+    start.check_start(objective, values := start.first_values(objective, rows))
+    if not has_local_unknowns(objective, windows):
+        return objective, values
+    objective, _ = scales.measure(objective, values, rows, pace := scales.pace_of(problem))
+    shortest = scales.shortest_window(problem, pace, rows)
+    some = windows[np.unique(np.linspace(0, len(windows) - 1, 128).astype(int))]
+    objective, _ = step_size.refine(objective, values, some.shortened(shortest), ())
+    resolution = None
+    while resolution != objective.resolution:
+        resolution = objective.resolution
+        values = estimate_thoroughly(objective, values, windows, shortest, _ITERATIONS)
+        objective, _ = step_size.refine(objective, values, some, ())
+    for _ in range(_ITERATIONS):
+        tighter = with_suited_threshold(objective, values, windows)
+        if not problem.weighing.noise:
+            tighter = with_estimated_noise(tighter or objective, values, windows, 0.01) or tighter
+        if tighter is None:
+            break
+        objective, values = tighter, estimate(tighter, values, windows, windows.length, _ITERATIONS)
+    return objective, values
 
 
-def simulate(problem: Problem, series: Windows) -> tuple[np.ndarray, np.ndarray, tuple[int, bool]]:
-    """Halve each series' steps until its path stops changing.
+def run_freely(
+    objective: Objective, windows: Windows, point: Point
+) -> tuple[Float[np.ndarray, "row column"], Int[np.ndarray, " window"], Objective]:
+    """Halve each window's steps until its path stops changing.
 
-    Gives the states and then the observed, each series' ending, and steps that serve for all.
+    Gives the states and then the observed, each window's ending, and an objective with such steps.
+    A window that failed is NaN from there on.
     """
+    problem, (first, implicit, _) = objective.problem, objective.resolution
 
-    def paths(windows: Windows, halved: bool) -> np.ndarray:
-        path = sweep(problem, windows, problem.point(windows), Derivatives.NONE, halved=halved).path
-        return np.hstack([path.states, path.observed])
+    def path(objective: Objective, chosen: np.ndarray) -> np.ndarray:
+        return np.hstack(paths_from(objective, *windows.select(chosen, point))[:2])
 
     def try_levels(chosen: np.ndarray, first: int, last: int, implicit: bool) -> None:
-        problem.implicit, waiting = implicit, series[chosen]
-        for problem.level in range(first, last + 1):
+        waiting = np.flatnonzero(chosen)
+        for level in range(first, last + 1):
             if not len(waiting):
                 break
-            coarse, fine = paths(waiting, halved=False), paths(waiting, halved=True)
-            whole[waiting.rows] = fine
-            ending[waiting.series] = _endings(coarse, fine, waiting.offsets[:-1], problem.level)
-            if (done := ending[waiting.series] == Ending.OK).any():
-                enough.append((problem.level, implicit))
+            tried = objective.resolved(level=level, implicit=implicit)
+            coarse, fine = path(tried, waiting), path(tried.resolved(halved=True), waiting)
+            ending[waiting], sound = _endings(coarse, fine, windows[waiting], level)
+            rows = row_ranges(windows.offsets[waiting], windows.offsets[waiting + 1])
+            whole[rows] = np.where(sound[:, None], fine, np.nan)
+            if (done := ending[waiting] == Ending.OK).any():
+                enough.append(tried)
             waiting = waiting[~done]
 
-    width = problem.states.shape[1] + size_of(problem.trace.observed)
-    whole = np.empty((len(problem.data.t), width), working_dtype())
-    ending, implicit = np.zeros(len(series), int), problem.implicit
-    enough = [(problem.level, implicit)]
-    last = max(problem.level, step_size.STIFF_LEVEL)
-    try_levels(np.ones(len(series), bool), problem.level, last, implicit)
+    width = size_of(problem.model.states) + size_of(problem.observed)
+    whole, ending = (
+        np.empty((windows.offsets[-1], width), working_dtype()),
+        np.zeros(len(windows), int),
+    )
+    enough, last = [objective], max(first, step_size.STIFF_LEVEL)
+    try_levels(np.ones(len(windows), bool), first, last, implicit)
     if not implicit and last < step_size.FINEST_LEVEL:
         try_levels(ending == Ending.NOT_FINITE, 0, step_size.STIFF_LEVEL, True)
     try_levels(ending != Ending.OK, last + 1, step_size.FINEST_LEVEL, implicit)
     return whole, ending, enough[-1]
 
 
-def _endings(coarse: np.ndarray, fine: np.ndarray, starts: np.ndarray, level: int) -> np.ndarray:
-    with np.errstate(invalid="ignore", over="ignore"):
-        top, bottom = np.maximum.reduceat(fine, starts), np.minimum.reduceat(fine, starts)
-        size = top - bottom + 0.1 * np.maximum(np.abs(top), np.abs(bottom))
-        change = np.maximum.reduceat(np.abs(fine - coarse), starts)
-        error = np.where(change == 0, 0, change / size).max(axis=1)
-    done = step_size.good_enough(error, _TOLERANCE[fine.dtype.name], level)
-    finite = np.isfinite(size).all(axis=1)
-    return np.select([done, finite], [Ending.OK, Ending.UNRESOLVED], Ending.NOT_FINITE)
+def _endings(
+    coarse: np.ndarray, fine: np.ndarray, windows: Windows, level: int
+) -> tuple[Int[np.ndarray, " window"], Bool[np.ndarray, " row"]]:
+    """Also gives the rows before each window's first failure."""
+    starts, lengths = windows.offsets[:-1], windows.lengths
+    finite = np.isfinite(fine).all(axis=1)
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        known = np.where(finite[:, None], fine, np.nan)
+        top, bottom = np.fmax.reduceat(known, starts), np.fmin.reduceat(known, starts)
+        size = (top - bottom + 0.1 * np.maximum(np.abs(top), np.abs(bottom))).repeat(
+            lengths, axis=0
+        )
+        error = np.where(fine == coarse, 0, np.abs(fine - coarse) / size).max(axis=1)
+    failed = ~(finite & step_size.good_enough(error, _TOLERANCE[fine.dtype.name], level))
+    failures = np.cumsum(failed)
+    sound = failures == (failures - failed)[starts].repeat(lengths)
+    outcomes = [np.logical_and.reduceat(x, starts) for x in (sound, finite)]
+    return np.select(outcomes, [Ending.OK, Ending.UNRESOLVED], Ending.NOT_FINITE), sound

@@ -1,203 +1,287 @@
-"""Gauss-Newton with Levenberg-Marquardt damping, and a penalty on network weights."""
+"""Gauss-Newton with Levenberg-Marquardt damping."""
+
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
+from jaxtyping import Float
 
-from workbench.ude.fitting import evidence, rehearsal
-from workbench.ude.fitting.method import Status, Tolerance
-from workbench.ude.fitting.normal_equations import Reduced, bound_stiffness, least_damping, own_gain
-from workbench.ude.fitting.problem import Point, Problem
-from workbench.ude.fitting.sweep import Derivatives, Sweep, sweep
-from workbench.ude.fitting.unknowns import Kind
-from workbench.ude.fitting.windows import Windows
+from workbench.ude.fitting import geodesic, penalty
+from workbench.ude.fitting.method import Mask, Outcome, Request, Status, Tolerance, blocked
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import Linearisation, Simulation, linearise, simulate
+from workbench.ude.fitting.schur import Reduced, least_damping, local_gain
+from workbench.ude.fitting.unknowns import Kind, Point, Slot, Vector
+from workbench.ude.fitting.values import Values
 
-_FIRST_DAMPING = 1e-3
+Matrix = Float[np.ndarray, "trained trained"]
+
 _RUNAWAY_DAMPING = 1e7
+# Convergence is looked for once a step gains less than this many tolerances.
+_NEARLY_DONE = 100
+_SMALL_GAIN, _GOOD_AGREEMENT = 0.01, 0.75
 
 
-class GaussNewton:
-    """Minimises `mean squared residual + penalty × |network weights − their anchor|²`."""
+class State(NamedTuple):
+    trained: Mask
+    damping: float = 1e-3
+    growth: float = 2.0
+    gains: tuple[float, float] = (np.inf, np.inf)
+    """Of the last two steps that were taken on these windows."""
+    at_trust_limit: bool = False
+    """Whether the quadratic model has yet overrated a step."""
+    moved: bool = True
+    earlier: Matrix | float = 0.0
+    """The matrices of earlier minibatches, fading. They shorten a step where they had data."""
 
-    derivatives = Derivatives.ALL
-    monotone = True
-    steps_per_check = 1
-    patience = 10
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+class _Trial(NamedTuple):
+    state: State
+    penalty: float
+    here: Simulation
+    there: Simulation
+    expected: float
+    """The fall in the objective that the quadratic model predicted."""
+    local_gain: float
+    """The part of it that the local unknowns would give on their own."""
+    is_last: bool
 
-    def begin(self, trained: np.ndarray) -> None:
-        self._trained = trained
-        self._is_weight = self._problem.unknowns.shared.mask(Kind.NETWORK)[trained]
-        self._damping, self._penalty = _FIRST_DAMPING, evidence.USUAL_LIMIT
-        self._earlier: np.ndarray | float = 0.0
-        """The matrices of earlier minibatches, fading. They shorten a step where they had data."""
 
-    def load(self, windows: Windows) -> None:
-        self._windows, self._point = windows, self._problem.point(windows)
-        self._here = sweep(self._problem, windows, self._point, Derivatives.ALL)
-        self._damping, self._growth = min(self._damping, 1.0), 2.0
-        self._gains = [np.inf, np.inf]
-        self._expected, self._at_trust_limit, self._moved = np.inf, False, True
+class GaussNewton(NamedTuple):
+    slots: tuple[Slot, ...]
+    monotone: bool = True
+    steps_per_check: int = 1
+    patience: int = 10
+    sets_penalty: bool = True
 
-    def step(self, rate: float) -> Sweep:
-        if not self._here.any_solved:
-            return self._here
-        step, expected = self._proposal(rate)
-        trial, there = self._tried(step)
-        gain, self._expected = self._judged(trial, there, expected)
-        self._moved = gain > 0
-        agreement = gain / self._expected if gain < self._expected > 0 else float(self._moved)
-        self._at_trust_limit |= agreement < 0.75
-        if self._moved:
-            self._point, self._here, self._gains = trial, there, [self._gains[-1], gain]
-            self._problem.keep(self._windows, trial)
-            # Nielsen's rule, but quicker until the first disappointment.
-            shrink = max(1 / 3 if self._at_trust_limit else 0.1, 1 - (2 * agreement - 1) ** 3)
-            self._damping, self._growth = max(self._damping * shrink, least_damping()), 2.0
-        else:
-            self._damping = min(self._damping * self._growth, 10 * _RUNAWAY_DAMPING)
-            self._growth *= 2
-        return self._here
+    def init(self, values: Values, trained: Mask) -> State:
+        return State(trained)
 
-    def latest(self) -> tuple[Windows, Sweep] | None:
-        current = np.array_equal(self._point.shared, self._problem.unknowns.values)
-        return (self._windows, self._here) if current else None
+    def step(self, objective: Objective, values: Values, state: State, request: Request) -> Outcome:
+        if request.fresh:
+            state = State(state.trained, min(state.damping, 1.0), earlier=state.earlier)
+        trial = self._trial(objective, values, state, request)
+        if isinstance(trial, Simulation):
+            return Outcome(values, state, trial, Status.STALLED)
+        values = values._replace(penalty=trial.penalty)
+        gain, expected, there = self._judged(trial)
+        state = _adapted(trial.state, gain, expected)
+        here = there if state.moved else trial.here
+        values = values.keeping(request.windows, here.point) if state.moved else values
+        if trial.is_last or request.tolerance is None:
+            return Outcome(values, state, here, Status.CONVERGED if trial.is_last else None)
+        model = _Quadratic(self.linearise(here), state.trained, values.penalty)
+        return Outcome(values, state, here, _verdict(model, state, expected, request.tolerance))
 
-    def verdict(self, tolerance: Tolerance) -> Status | None:
-        if not self._here.any_solved:
-            return Status.STALLED
-        enough = tolerance.at(self._problem, self._here.loss)
-        latest = self._gains[-1] if self._moved else self._expected
-        if latest < 100 * enough:
-            # Small steps may only reflect heavy damping, so ask what the lightest would promise.
-            negligible = enough if latest < enough else tolerance.relative * self._here.loss
-            if self._promise(least_damping()) < negligible:
-                return Status.CONVERGED
-            # In a curved valley, that promise cannot be kept.
-            crawling = (
-                self._at_trust_limit and (max(self._gains) if self._moved else latest) < enough
+    def linearise(self, here: Simulation) -> Linearisation:
+        """Over many windows, the errors of a thinned JᵀJ average out."""
+        return linearise(here, self.slots, thin=here.totals.windows >= geodesic.MANY_WINDOWS)
+
+    def _trial(
+        self, objective: Objective, values: Values, state: State, request: Request
+    ) -> _Trial | Simulation:
+        """Or only the simulation, if every window fails. JᵀJ is let go before the next is made."""
+        point = values.at(objective.problem, request.windows)
+        linear = self.linearise(simulate(objective, request.windows, point))
+        if not (here := linear.simulation).any_solved:
+            return here
+        model = _Quadratic(linear, state.trained, values.penalty)
+        if state.moved and model.is_weight.any() and self.sets_penalty:
+            matrix = model.reduced(state.damping).matrix
+            model.penalty = penalty.by_evidence(linear, matrix, values.penalty, request.population)
+        step, expected, state = self._proposal(model, state, request)
+        there = _simulated_after(here, step)
+        is_last = False
+        if model.is_weight.any() and here.totals.windows < geodesic.MANY_WINDOWS:
+            there = self._corrected(model, there, expected, state)
+        if request.tolerance and here.all_solved and here.totals.windows >= geodesic.MANY_WINDOWS:
+            # A small step that gained all that any could makes the next, costly JᵀJ needless.
+            gain, negligible = (
+                _gain(here, there, model.penalty),
+                request.tolerance.relative * there.loss,
             )
-            if crawling and self._promise(min(self._damping, 1e-2)) < 10 * enough:
-                return Status.CONVERGED
-        return Status.STALLED if self._damping > _RUNAWAY_DAMPING else None
+            if 0 < gain < _SMALL_GAIN * there.loss:
+                is_last = abs(model.promise(least_damping()) - gain) < negligible
+        first = state.gains[-1] == np.inf and not is_last
+        local = local_gain(linear) / here.measured if first else 0.0
+        return _Trial(state, model.penalty, here, there, expected, local, is_last)
 
-    def _tried(self, step: Point) -> tuple[Point, Sweep]:
-        problem, windows = self._problem, self._windows
-        trial = problem.moved(self._point, step)
-        there = sweep(problem, windows, trial, Derivatives.ALL)
-        lost = np.flatnonzero(self._here.solved & ~there.solved)
-        if not there.all_solved and problem.team.any(len(lost)):
-            # A start at the edge of a root's domain may have been pushed over it. Hold it still.
-            trial.starts[lost] = self._point.starts[lost]
-            held = Point(
-                trial.shared, trial.per_series[np.unique(windows.owner[lost])], trial.starts[lost]
-            )
-            if sweep(problem, windows[lost], held, Derivatives.ALL).all_solved:
-                return trial, sweep(problem, windows, trial, Derivatives.ALL)
-        return trial, there
+    def _corrected(
+        self, model: "_Quadratic", there: Simulation, expected: float, state: State
+    ) -> Simulation:
+        """A second-order correction: from a step that has left a curved valley, step back in."""
+        here = model.linear.simulation
+        gain = _gain(here, there, model.penalty)
+        if not -here.loss < gain < _GOOD_AGREEMENT * expected:
+            return there
+        again = _Quadratic(self.linearise(there), state.trained, model.penalty)
+        damping = 10 * state.damping  # Enough to keep it across the valley, and not along it.
+        reduced = again.reduced(damping)
+        try:
+            step = reduced.completed(again.solve(reduced, damping)[0])
+        except np.linalg.LinAlgError:
+            return there
+        further = _simulated_after(again.linear.simulation, step)
+        return further if _gain(here, further, model.penalty) > gain else there
 
-    def _judged(self, trial: Point, there: Sweep, expected: float) -> tuple[float, float]:
-        """The objective's real fall, and the expected one. No gain makes up for a lost window."""
-        here, live = self._here, self._here.solved
-        relief = _squared(self._strain(self._point)) - _squared(self._strain(trial))
-        fall = self._problem.team.sum((here.cost[live] - there.cost[live]).sum())
-        gain = fall / here.measured + self._penalty * relief
-        if gain > 0 and self._gains[-1] == np.inf:
-            # What new series gain by settling their own unknowns can hide a bad shared step.
-            before = own_gain(self._problem, self._windows, self._point, here) / here.measured
-            after = own_gain(self._problem, self._windows, trial, there) / here.measured
-            if after < before / 2 and expected - before > self._problem.rounding_noise(here.loss):
-                return gain - before + after, expected - before
-        return gain, expected
-
-    def _proposal(self, rate: float) -> tuple[Point, float]:
-        while True:
-            reduced = self._reduced(self._damping)
+    def _proposal(
+        self, model: "_Quadratic", state: State, request: Request
+    ) -> tuple[Point, float, State]:
+        """The step, and the fall in the objective that it should give."""
+        here, earlier = model.linear.simulation, (1 - request.rate) * state.earlier
+        noise = float(here.objective.problem.rounding_noise(here.loss))
+        while state.damping <= _RUNAWAY_DAMPING:
+            reduced = model.reduced(state.damping)
             try:
-                if self._moved and self._is_weight.any():
-                    self._update_penalty(reduced)
-                step, expected = self._solve(reduced, self._damping, (1 - rate) * self._earlier)
-                bent = self._rehearsed(step, expected - reduced.own_gain / self._here.measured)
-                if bent is not None:  # It has the effect that `step` was meant to have.
-                    matrix = reduced.matrix[np.ix_(self._trained, self._trained)]
-                    self._earlier = (1 - rate) * self._earlier + matrix / self._here.measured
-                    return reduced.completed(step)._replace(shared=bent), expected
-                self._damping, self._at_trust_limit = self._damping * 3, True
+                step, expected = model.solve(reduced, state.damping, earlier)
+                whole = reduced.completed(step)
+                bent: Vector | None = whole.shared
+                shared_gain = expected - reduced.local_gain / here.measured
+                if here.totals.windows >= geodesic.MANY_WINDOWS and shared_gain >= noise:
+                    allowed = shared_gain / 8 + noise
+                    correction = partial(model.correction, damping=state.damping)
+                    bent = geodesic.accelerated(here, self.slots, whole.shared, allowed, correction)
             except np.linalg.LinAlgError:  # Rounding has left the matrix slightly indefinite.
-                self._damping *= 10
-            if self._damping > _RUNAWAY_DAMPING:
-                return reduced.completed(np.zeros(len(self._trained))), np.inf
+                state = state._replace(damping=10 * state.damping)
+                continue
+            if bent is not None:  # It has the effect that the straight step was meant to have.
+                if request.tolerance is None:
+                    state = state._replace(earlier=earlier + model.mean_matrix(reduced))
+                return whole._replace(shared=bent), expected, state
+            state = state._replace(damping=3 * state.damping, at_trust_limit=True)
+        return model.reduced(state.damping).completed(np.zeros(len(model.trained))), np.inf, state
 
-    def _rehearsed(self, step: np.ndarray, expected: float) -> np.ndarray | None:
-        noise = float(self._problem.rounding_noise(self._here.loss))
-        if self._here.totals.windows < rehearsal.FEWEST_WINDOWS or expected < noise:
-            return step
+    def _judged(self, trial: _Trial) -> tuple[float, float, Simulation]:
+        """The objective's real fall, the expected one, and the simulation after the step."""
+        here, there = trial.here, trial.there
+        if (gain := _gain(here, there, trial.penalty)) <= 0 or trial.is_last:
+            return gain, trial.expected, there
+        linear = self.linearise(there)  # A window may yet fail in its derivatives.
+        gain, before = _gain(here, linear.simulation, trial.penalty), trial.local_gain
+        # What new series gain by settling their local unknowns can hide a bad shared step.
+        if gain > 0 and before:
+            after = local_gain(linear) / here.measured
+            noise = here.objective.problem.rounding_noise(here.loss)
+            if after < before / 2 and trial.expected - before > noise:
+                return gain - before + after, trial.expected - before, linear.simulation
+        return gain, trial.expected, linear.simulation
 
-        def correction(gram: np.ndarray) -> np.ndarray:
-            trained, step = np.flatnonzero(self._trained), np.zeros(len(self._trained))
-            matrix = gram[np.ix_(trained, trained)] + np.diag(self._damping * self._damping_scale())
-            step[trained] = -_solve_definite(matrix, gram[trained, -1])
-            return step
 
-        allowed = expected / 8 + noise
-        return rehearsal.rehearse(
-            self._problem, self._windows, self._here, step, allowed, correction
-        )
+class _Quadratic:
+    """The objective to second order, in the trained parameters among those that have a column."""
 
-    def _promise(self, damping: float) -> float:
-        reduced = self._reduced(damping)
+    def __init__(self, linear: Linearisation, trained: Mask, penalty: float) -> None:
+        self.linear, self.trained, self.penalty = linear, trained[linear.parameters], penalty
+        self._moving = linear.parameters[self.trained]
+        self._shared = linear.simulation.objective.unknowns.shared
+        self.is_weight = self._shared.mask(Kind.NETWORK)[self._moving]
+        self._latest: tuple[float, Reduced] | None = None
+
+    def reduced(self, damping: float) -> Reduced:
+        if self._latest is None or self._latest[0] != damping:
+            self._latest = damping, Reduced(self.linear, damping)
+        return self._latest[1]
+
+    def mean_matrix(self, reduced: Reduced) -> Matrix:
+        return reduced.matrix[np.ix_(self.trained, self.trained)] / self.linear.simulation.measured
+
+    def solve(
+        self, reduced: Reduced, damping: float, earlier: Matrix | float = 0.0
+    ) -> tuple[Vector, float]:
+        """The step for each column, and the fall in the objective that it should give."""
+        here, moving = self.linear.simulation, self._moving
+        _, gradient, curvature = here.objective.prior(here.point.shared, self.penalty)
+        matrix = self.mean_matrix(reduced) + np.diag(curvature[moving])
+        gradient[self.linear.parameters] += reduced.gradient / here.measured
+        stiffness = self._shared.stiffness(here.point.shared, gradient)[moving]
+        diagonal = np.diag(damping * self._damping_scale + stiffness)
+        step = np.zeros(len(self.trained))
+        step[self.trained] = moved = -_solve_definite(matrix + earlier + diagonal, gradient[moving])
+        expected = -2 * gradient[moving] @ moved - moved @ matrix @ moved
+        return step, float(expected + reduced.local_gain / here.measured)
+
+    def correction(self, other: Linearisation, damping: float) -> Vector:
+        """The damped step of all shared parameters for `other`, with its local unknowns held."""
+        gram, step = other.gram / other.simulation.measured, np.zeros(len(self._shared))
+        trained = np.flatnonzero(self.trained)
+        matrix = gram[np.ix_(trained, trained)] + np.diag(damping * self._damping_scale)
+        step[self._moving] = -_solve_definite(matrix, gram[trained, -1])
+        return step
+
+    def promise(self, damping: float) -> float:
+        """The fall that a step with this damping should give."""
+        reduced = self.reduced(damping)
         while damping <= _RUNAWAY_DAMPING:
             try:
-                return self._solve(reduced, damping)[1]
+                return self.solve(reduced, damping)[1]
             except np.linalg.LinAlgError:
                 damping *= 10
         return np.inf
 
-    def _reduced(self, damping: float) -> Reduced:
-        return Reduced(self._problem, self._windows, self._point, self._here, damping)
-
-    def _strain(self, point: Point) -> np.ndarray:
-        return (point.shared - self._problem.unknowns.anchor)[self._trained] * self._is_weight
-
-    def _solve(
-        self, reduced: Reduced, damping: float, earlier: np.ndarray | float = 0.0
-    ) -> tuple[np.ndarray, float]:
-        """The step of the shared parameters, and the fall in the objective that it should give."""
-        trained, count = self._trained, self._here.measured
-        shared, values = self._problem.unknowns.shared, self._point.shared
-        matrix = reduced.matrix[np.ix_(trained, trained)] / count
-        matrix += np.diag(self._penalty * self._is_weight)
-        gradient = reduced.gradient / count
-        gradient[trained] += self._penalty * self._strain(self._point)
-        stiffness = bound_stiffness(shared, values, gradient)[trained]
-        diagonal = damping * self._damping_scale() + stiffness
-        step = np.zeros(len(trained))
-        step[trained] = -_solve_definite(matrix + earlier + np.diag(diagonal), gradient[trained])
-        expected = -2 * gradient @ step - step[trained] @ matrix @ step[trained]
-        return step, expected + reduced.own_gain / count
-
-    def _damping_scale(self) -> np.ndarray:
+    @cached_property
+    def _damping_scale(self) -> Vector:
         """Each parameter's own curvature, but one value for all weights, which share a scale."""
-        curvature = np.diag(self._here.shared)[:-1][self._trained] / self._here.measured
-        if self._is_weight.any():
-            curvature[self._is_weight] = curvature[self._is_weight].mean()
-        return np.maximum(curvature, self._here.loss + 1e-30)
+        here = self.linear.simulation
+        curvature = np.diag(self.linear.gram)[:-1][self.trained] / here.measured
+        if self.is_weight.any():
+            curvature[self.is_weight] = curvature[self.is_weight].mean()
+        return np.maximum(curvature, here.loss + 1e-30)
 
-    def _update_penalty(self, reduced: Reduced) -> None:
-        weights = np.flatnonzero(self._trained)[self._is_weight]
-        self._penalty = evidence.penalty(
-            reduced.matrix[np.ix_(weights, weights)],
-            _squared(self._strain(self._point)),
-            self._here,
-            evidence.correlation(self._problem, self._windows, self._here),
-            self._penalty,
+
+def _simulated_after(here: Simulation, step: Point) -> Simulation:
+    objective, windows = here.objective, here.windows
+    there = simulate(objective, windows, objective.unknowns.moved(here.point, step))
+    lost = here.solved & ~there.solved
+    if not there.all_solved and here.team.any(lost.any()):
+        # A start at the edge of a root's domain may have been pushed over it. Hold it still.
+        starts = np.where(lost[:, None], here.point.starts, there.point.starts)
+        held = there.point._replace(starts=starts)
+        if simulate(objective, *windows.select(lost, held)).all_solved:
+            return simulate(objective, windows, held)
+    return there
+
+
+def _gain(here: Simulation, there: Simulation, penalty: float) -> float:
+    """The fall in the objective. No gain makes up for a lost window."""
+    before, after = (here.objective.prior(x.point.shared, penalty).cost for x in (here, there))
+    fall = here.team.sum((here.cost[here.solved] - there.cost[here.solved]).sum())
+    return float(fall / here.measured + np.sum(before - after))
+
+
+def _adapted(state: State, gain: float, expected: float) -> State:
+    """Nielsen's rule for the damping, but quicker until the model first overrates a step."""
+    if not gain > 0:
+        damping = min(state.damping * state.growth, 10 * _RUNAWAY_DAMPING)
+        return state._replace(
+            damping=damping, growth=2 * state.growth, at_trust_limit=True, moved=False
         )
+    agreement = gain / expected if gain < expected else 1.0
+    at_trust_limit = state.at_trust_limit or agreement < _GOOD_AGREEMENT
+    shrink = max(1 / 3 if at_trust_limit else 0.1, 1 - (2 * agreement - 1) ** 3)
+    damping, gains = max(state.damping * shrink, least_damping()), (state.gains[-1], gain)
+    return State(state.trained, damping, 2.0, gains, at_trust_limit, True, state.earlier)
 
 
-def _solve_definite(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+def _verdict(
+    model: _Quadratic, state: State, expected: float, tolerance: Tolerance
+) -> Status | None:
+    here = model.linear.simulation
+    enough = tolerance.at(here.objective, here.loss)
+    latest = state.gains[-1] if state.moved else expected
+    if latest < _NEARLY_DONE * enough:
+        # Small steps may only reflect heavy damping, so ask what the lightest would promise.
+        negligible = enough if latest < enough else tolerance.relative * here.loss
+        if model.promise(least_damping()) < negligible:
+            return Status.CONVERGED
+        # In a curved valley, that promise cannot be kept.
+        crawling = state.at_trust_limit and (max(state.gains) if state.moved else latest) < enough
+        if crawling and model.promise(min(state.damping, 1e-2)) < 10 * enough:
+            return Status.CONVERGED
+    return (
+        blocked(here, model.promise(least_damping())) if state.damping > _RUNAWAY_DAMPING else None
+    )
+
+
+def _solve_definite(matrix: Matrix, vector: Vector) -> Vector:
     return scipy.linalg.cho_solve((np.linalg.cholesky(matrix), True), vector)
-
-
-def _squared(vector: np.ndarray) -> float:
-    return float(vector @ vector)

@@ -4,81 +4,68 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.ude.fitting.local import estimate, settle
 from workbench.ude.fitting.method import Score
-from workbench.ude.fitting.own_unknowns import estimate, settle
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import simulate
 from workbench.ude.fitting.problem import Problem
 from workbench.ude.fitting.sampling import WATCHED_SERIES
-from workbench.ude.fitting.start import guess_hidden_states
-from workbench.ude.fitting.sweep import Derivatives, sweep
+from workbench.ude.fitting.start import first_values
+from workbench.ude.fitting.unknowns import Vector
+from workbench.ude.fitting.values import Values
 from workbench.ude.fitting.windows import Windows
-from workbench.ude.model import UDE
 
 # One long series cannot be shared among lanes, so its check would cost more than the step.
 _LONGEST_TRACKED = 2048
 
 
-class Candidate(NamedTuple):
-    score: Score
-    training: Score
-    step: int
-    model: UDE
+class HeldOut(NamedTuple):
+    """Series that move no shared parameter. Their local unknowns are estimated anew each time."""
 
+    problem: Problem
+    windows: Windows
+    guess: Values
+    shortest: int
 
-class HeldOut:
-    """Series that move no shared parameter. Their own unknowns are estimated anew each time."""
-
-    def __init__(
-        self, problem: Problem, training: Problem, shortest: int, window: int | None, seed: int
-    ) -> None:
-        guess_hidden_states(problem, np.arange(len(problem.data.t)))
-        self._problem, self._training, self._shortest = problem, training, shortest
+    @staticmethod
+    def of(
+        training: Objective, problem: Problem, shortest: int, window: int | None, seed: int
+    ) -> "HeldOut":
+        guess = first_values(training._replace(problem=problem), np.arange(len(problem.data.t)))
         measured = np.flatnonzero(problem.team.gather(problem.measured_values()))
-        series = problem.own_series(
-            np.random.default_rng(seed).permutation(measured)[:WATCHED_SERIES]
-        )
-        self._windows = Windows.cut(problem.data, series, window or _LONGEST_TRACKED)
-        self._guess, self._checked = problem.point(self._windows), False
-        self.best = self._nobody = Candidate(
-            Score(len(measured) + 1, np.inf), Score(0, np.inf), 0, problem.unknowns.snapshot()
-        )
+        series = np.random.default_rng(seed).permutation(measured)[:WATCHED_SERIES]
+        windows = Windows.cut(problem.data, problem.own_series(series), window or _LONGEST_TRACKED)
+        return HeldOut(problem, windows, guess, shortest)
 
-    def check(self, step: int, training: Score) -> Score:
-        """Score the present model, and remember it if it is the best so far."""
-        if self._checked and self._problem.misfit is not self._training.misfit:
-            self.best = self._nobody  # Its score is by another measure.
-        self._checked = True
-        score = self._score()
-        if score.beats(self.best.score):
-            self.best = Candidate(score, training, step, self._problem.unknowns.snapshot())
-        return score
+    def score(self, training: Objective, shared: Vector) -> Score:
+        objective, values = self._estimated(training, shared)
+        return Score.of(simulate(objective, self.windows, values.at(self.problem, self.windows)))
 
-    def unbroken(self, loss: float) -> float:
-        """The present model's loss with no series cut, given its `loss` as it was tracked."""
-        problem, windows = self._problem, self._windows
-        if windows.length >= problem.longest:
+    def unbroken(self, training: Objective, shared: Vector, loss: float) -> float:
+        """The loss with no series cut, given the `loss` as it was tracked."""
+        if self.windows.length >= self.problem.longest:
             return loss
-        self._score()
-        return unbroken_score(problem, windows, settled=windows.length == _LONGEST_TRACKED).loss
+        settled = self.windows.length == _LONGEST_TRACKED
+        return unbroken_score(*self._estimated(training, shared), self.windows, settled).loss
 
-    def _score(self) -> Score:
-        problem, training, windows = self._problem, self._training, self._windows
-        problem.most_lanes, problem.implicit = training.most_lanes, training.implicit
-        problem.level = problem.grid.level_like(training.grid, training.level)
-        problem.misfit = training.misfit
+    def _estimated(self, training: Objective, shared: Vector) -> tuple[Objective, Values]:
+        # Steps are to be about as short as on the training data.
+        ours, theirs = (x.longest_interval for x in (self.problem, training.problem))
+        level, shift = training.resolution.level, round(np.log2(ours / theirs))
+        level = max(level, 0) + shift if shift > 0 else max(level + shift, min(level, 0))
+        objective = training._replace(problem=self.problem, ties=None).resolved(level=level)
         # What an early, poor model made of these series could trap a later one.
-        point = self._guess._replace(shared=problem.unknowns.values)
-        if problem.has_own_guess:
-            problem.keep(windows, settle(problem, windows, point, iterations=1))
-        else:
-            problem.keep(windows, point)
-            estimate(problem, windows, self._shortest, iterations=4)
-        result = sweep(problem, windows, problem.point(windows), Derivatives.NONE)
-        return Score.of(problem, result, windows)
+        values, windows = self.guess._replace(shared=shared), self.windows
+        if not objective.starts_are_measured:
+            return objective, estimate(objective, values, windows, self.shortest, iterations=4)
+        point = settle(objective, windows, values.at(self.problem, windows), iterations=1)
+        return objective, values.keeping(windows, point)
 
 
-def unbroken_score(problem: Problem, windows: Windows, settled: bool) -> Score:
+def unbroken_score(objective: Objective, values: Values, windows: Windows, settled: bool) -> Score:
     """Of one simulation through each series. Unless `settled`, its start is estimated anew."""
+    problem = objective.problem
     whole = Windows.cut(problem.data, windows.distinct_series, problem.longest)
-    point = problem.point(whole)
-    point = point if settled else settle(problem, whole, point, iterations=4)
-    return Score.of(problem, sweep(problem, whole, point, Derivatives.NONE), whole)
+    point = values.at(problem, whole)
+    point = point if settled else settle(objective, whole, point, iterations=4)
+    return Score.of(simulate(objective, whole, point))

@@ -1,7 +1,4 @@
-"""The compiled loops over one block.
-
-Only `simulate` must go step by step. It keeps each step's stages, so the others can differentiate
-the equations at many points at once, which a processor does several times faster.
+"""The compiled loops. Each works on one block: a fixed number of steps of some windows, in lanes.
 
 Derivatives have one column for each unknown, in the order
 `[a window's initial state | per-series parameters | shared parameters | the residual itself]`.
@@ -15,278 +12,415 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from workbench.runtime.compilation import flattened, split_jit
-from workbench.ude.equations import join, slices
-from workbench.ude.fitting.steppers import RK4_REACH, RK4_WEIGHTS, product
-from workbench.ude.fitting.system import Lanes, System, observe, slope, start
-from workbench.ude.fitting.windows import CHUNK_ROWS, Block
+from workbench.ude.equations import join
+from workbench.ude.fitting import misfit, runge_kutta
+from workbench.ude.fitting.blocks import BLOCK_AXES, AtSamples, Block, States
+from workbench.ude.fitting.objective import Bound, Dynamics, Lane, Step
+from workbench.ude.fitting.runge_kutta import product
+from workbench.ude.fitting.unknowns import Slot
 
-_matmul = partial(jnp.matmul, precision="highest")
-
-
-class Course(NamedTuple):
-    """Arrays of `(row, lane, ...)`."""
-
-    states: Any
-    """At the start of each row."""
-    stages: Any
+Sensitivity = Float[Array, "lane state column"]
 
 
-# What each kernel takes after the system: the states at the block's start, the lanes, the block,
-# and how many of its chunks are in use.
-_BLOCK_AXES = (0, 0, 1, None)
+class Tape(NamedTuple):
+    """What a simulation of one block leaves for its derivatives."""
+
+    start: States
+    stages: Float[Array, "step lane stage state"]
+    states: AtSamples
+    observed: AtSamples | None
+    residual: AtSamples
+    weight: AtSamples
+    """∂residual/∂measured."""
 
 
-@split_jit(_BLOCK_AXES, (0, 1, 1))
-def simulate(system: System, y: Any, lanes: Lanes, block: Block, chunks: Any) -> tuple[Any, ...]:
-    """The states after the block, the course through it, and what any `observe` makes of that."""
-    shared, model = system.shared_leaves(), system.equations.model
+class Numbers(NamedTuple):
+    """Those of the equations."""
 
-    def one_lane(equations: Any, y: jax.Array, lane: Lanes, row: Block) -> Any:
-        after, stages = system.stepper.advance(
-            lambda node, y: slope(equations, y, lane, row, node), y, row.step
-        )
-        return after, (Course(y, stages), model.observe and observe(None, equations, y, lane, row))
-
-    if model.initial:
-        y = _on_lanes(system, start, shared)(y, lanes, None)
-    advance = _on_lanes(system, one_lane, shared)
-    y, (course, observed) = _scan(
-        lambda y, row: advance(y, lanes, row), y, block, chunks * CHUNK_ROWS
-    )
-    return y, course, observed
+    fixed: list[Any]
+    shared: Float[Array, " parameter"]
 
 
-@split_jit((*_BLOCK_AXES, 1, 0, None, 1, 1), (0, 0, 0))
+TAPE_AXES = Tape(0, 1, 1, 1, 1, 1)  # type: ignore[arg-type]
+
+
+@split_jit((None, None, BLOCK_AXES, 0), (0, TAPE_AXES, 0))
+def simulate(
+    dynamics: Dynamics, numbers: Numbers, weighing: Any, block: Block, y: States
+) -> tuple[States, Tape, Float[Array, "lane 2"]]:
+    """The states after the block, its tape, and each lane's cost and count of measured values."""
+    start = y
+    on_lanes = partial(_on_lanes, dynamics, dynamics.leaves(*numbers), block.lanes)
+
+    def one_step(bound: Bound, step: Step, y: Array) -> Any:
+        outputs, stages = bound.step(step, y)
+        states, observed = jnp.concatenate([y[None], outputs[:-1]]), None
+        if dynamics.observes:
+            observed = jax.vmap(partial(bound.observe, None, step))(step.sample_times, states)
+        return outputs[-1], (stages, states, observed)
+
+    def advance(y: States, entry: Any) -> Any:
+        step, target = entry
+        if dynamics.guides:
+            guide = target[:, 0, guides]
+            y = jnp.where((guides < 0) | jnp.isnan(guide), y, guide)
+        return on_lanes(one_step)(step, y)
+
+    if dynamics.sets_initial:
+        y = on_lanes(Bound.start)(_at(block.steps, 0), y)
+    guides = np.array(dynamics.guides, int)
+    entries = block.steps, block.measurements.target if dynamics.guides else None
+    y, (stages, states, observed) = _scan(advance, y, entries, block)
+    predicted = _columns(states if observed is None else observed, dynamics.columns, axis=3)
+    residual, weight, cost = misfit.residual(predicted, block.measurements, *weighing)
+    sums = jnp.stack([cost, ~jnp.isnan(block.measurements.target)], axis=-1).sum(axis=(0, 2, 3))
+    return y, Tape(start, stages, states, observed, residual, weight), sums
+
+
+class Sums(NamedTuple):
+    """What `linearise` carries from block to block."""
+
+    sensitivity: Sensitivity
+    """∂y/∂unknowns."""
+    gram: Float[Array, "device column column"]
+    """JᵀJ."""
+    local_rows: Float[Array, "lane local column"]
+    """Each lane's own rows of JᵀJ, those of its initial state and per-series parameters."""
+
+
+Differentiated = tuple[Dynamics, tuple[Slot, ...]]
+"""The equations, and the shared parameters that get a column."""
+
+
+@split_jit((None, BLOCK_AXES, TAPE_AXES, None, 0), 0)
 def linearise(
-    system: System,
-    y: Any,
-    lanes: Lanes,
+    static: tuple[Differentiated, bool, int],
+    numbers: Numbers,
     block: Block,
-    chunks: Any,
-    course: Course,
-    sensitivity: Any,
-    column_scale: Any,
-    residual: Any,
-    weight: Any,
-) -> tuple[Any, ...]:
-    """Carry `sensitivity = ∂y/∂unknowns` through the block. `weight` is ∂residual/∂measured.
+    tape: Tape,
+    column_scale: Float[Array, " column"],
+    before: Sums,
+) -> tuple[Sums, Float[Array, "lane local local+1"]]:
+    """Carry the sensitivity through the block, and add each step's rows of J to JᵀJ.
 
-    Gives the sensitivity after it, each device's JᵀJ, and each lane's own rows of JᵀJ.
+    It also gives the local rows without the shared columns, which is all that the host reads.
+    If `static` says so, JᵀJ is thinned: a step's first sample stands for all that it passes over.
+    Jᵀr is exact even then, and so is the minimum. Last, `static` says how many steps to take as one
+    batch, since the equations are differentiated several times faster at many points than at few.
     """
-    own, columns = y.shape[1] + lanes.per_series.shape[1], sensitivity.shape[-1]
+    (differentiated, thin, chunk), (lanes, local, columns) = static, before.local_rows.shape
+    chunk = 1 if thin else chunk
+    forward = _Forward(differentiated, numbers, block, chunk)
+    last = np.arange(columns) == columns - 1
 
-    def advance(carry: Any, chunk: Any) -> Any:
-        (sensitivity, gram, own_rows), (rows, course, residual, weight) = carry, chunk
-        sensitivity, by_row = _carried(system, sensitivity, lanes, rows, course)
-        jacobian = _observed(system, system.measured, by_row, lanes, rows, course)
-        jacobian = jnp.where(weight[..., None] > 0, jacobian, 0) * weight[..., None] * column_scale
-        jacobian = jnp.where(np.arange(columns) == columns - 1, residual[..., None], jacobian)
-        flat = jacobian.reshape(-1, columns)
-        rows = jnp.einsum("rlmi,rlmj->lij", jacobian[..., :own], jacobian, precision="highest")
-        return (sensitivity, gram + _matmul(flat.T, flat), own_rows + rows), None
+    def added(sums: Sums, jacobian: Array, weight: Array, residual: Any) -> tuple[Array, Array]:
+        jacobian = jnp.where(weight[..., None] > 0, jacobian * weight[..., None] * column_scale, 0)
+        by_lane = jnp.where(last, residual, jacobian).reshape(len(jacobian), -1, columns)
+        flat, rows = by_lane.reshape(-1, columns), by_lane[..., :local].mT @ by_lane
+        rows = rows.reshape(chunk, lanes, local, columns).sum(axis=0)
+        return sums.gram + flat.T @ flat, sums.local_rows + rows
 
-    sums = jnp.zeros((columns, columns)), jnp.zeros((len(y), own, columns))
-    carry = _started(system, y, sensitivity, lanes), *sums
-    sensitivity, gram, own_rows = _scan(
-        advance, carry, _by_chunk((block, course, residual, weight)), chunks
-    )[0]
-    return sensitivity, gram[None], own_rows
+    def exact(sums: Sums, entry: Any) -> tuple[Sums, None]:
+        step, stages, states, residual, weight = entry
+        sensitivity, at_samples = forward.through(step, stages, states, sums.sensitivity)
+        jacobian = forward.observed(step, states, at_samples, only_measured=True)
+        return Sums(sensitivity, *added(sums, jacobian, weight, residual[..., None])), None
+
+    def thinned(carry: tuple[Sums, Array], entry: Any) -> Any:
+        (sums, gradient), (step, stages, states, residual, weight) = carry, entry
+        sensitivity, part = forward.with_gradient(step, stages, sums.sensitivity, residual * weight)
+        jacobian = forward.observed(step, states, sums.sensitivity[:, None], only_measured=True)
+        pooled = jnp.linalg.norm(weight, axis=1, keepdims=True)
+        return (Sums(sensitivity, *added(sums, jacobian, pooled, 0)), gradient + part), None
+
+    # Each block sums from zero, so that rounding does not build up along a long window.
+    zero = Sums(forward.started(tape.start, before.sensitivity), *map(jnp.zeros_like, before[1:]))
+    entries = block.steps, tape.stages, tape.states, tape.residual, tape.weight
+    if thin:
+        first = zero, zero.local_rows[:, 0]
+        (sensitivity, gram, rows), gradient = _loop(thinned, first, entries, block)
+        gradient *= column_scale
+        gram += jnp.outer(gradient.sum(axis=0), last)
+        rows += gradient[:, :local, None] * last
+    else:
+        entries = jax.tree.map(
+            lambda x: x.reshape(len(x) // chunk, chunk * lanes, *x.shape[2:]), entries
+        )
+        chunks = block._replace(used=jax.lax.div(block.used + chunk - 1, np.int32(chunk)))
+        sensitivity, gram, rows = _loop(exact, zero, entries, chunks)
+    rows += before.local_rows
+    small = jnp.concatenate([rows[..., :local], rows[..., -1:]], axis=-1)
+    return Sums(sensitivity, before.gram + gram, rows), small
 
 
-@split_jit((*_BLOCK_AXES, 1, 0, 0, None), (0, 1))
+@split_jit((None, BLOCK_AXES, TAPE_AXES, 0, 0, None), (0, 1))
 def spread(
-    system: System,
-    y: Any,
-    lanes: Lanes,
+    static: Differentiated,
+    numbers: Numbers,
     block: Block,
-    chunks: Any,
-    course: Course,
-    sensitivity: Any,
-    own_factor: Any,
-    shared_factor: Any,
-) -> tuple[Any, Any]:
+    tape: Tape,
+    sensitivity: Sensitivity,
+    local_factor: Float[Array, "lane local error"],
+    shared_factor: Float[Array, "parameter error"],
+) -> tuple[Sensitivity, AtSamples]:
     """The sensitivity after the block, and the standard errors of the states and the observed.
 
     Each lane's unknowns are the two factors, one above the other, times independent unit errors.
     """
-    own = own_factor.shape[1]
+    forward, local = _Forward(static, numbers, block), local_factor.shape[1]
 
-    def advance(sensitivity: jax.Array, chunk: Any) -> Any:
-        sensitivity, by_row = _carried(system, sensitivity, lanes, *chunk)
-        both = jnp.concatenate([by_row, _observed(system, None, by_row, lanes, *chunk)], axis=2)
-        errors = _matmul(both[..., :own], own_factor) + _matmul(both[..., own:-1], shared_factor)
+    def advance(sensitivity: Sensitivity, entry: Any) -> Any:
+        step, stages, states = entry
+        sensitivity, at_samples = forward.through(step, stages, states, sensitivity)
+        observed = forward.observed(step, states, at_samples, only_measured=False)
+        both = jnp.concatenate([at_samples, observed], axis=2)
+        errors = both[..., :local] @ local_factor[:, None] + both[..., local:-1] @ shared_factor
         return sensitivity, jnp.linalg.norm(errors, axis=-1)
 
-    sensitivity = _started(system, y, sensitivity, lanes)
-    sensitivity, errors = _scan(advance, sensitivity, _by_chunk((block, course)), chunks)
-    return sensitivity, errors.reshape(-1, *errors.shape[2:])
+    entries = block.steps, tape.stages, tape.states
+    return _scan(advance, forward.started(tape.start, sensitivity), entries, block)
 
 
-@split_jit((*_BLOCK_AXES, 1, 0, 1), (0, 0))
+@split_jit((None, BLOCK_AXES, TAPE_AXES, 0, 0), (0, 0))
 def pull_back(
-    system: System,
-    y: Any,
-    lanes: Lanes,
+    static: Differentiated,
+    numbers: Numbers,
     block: Block,
-    chunks: Any,
-    course: Course,
-    adjoint: Any,
-    pull: Any,
-) -> tuple[Any, Any]:
-    """Go back through the block. `pull` is ∂cost/∂measured.
+    tape: Tape,
+    adjoint: States,
+    total: Float[Array, "device parameter"],
+) -> tuple[States, Float[Array, "device parameter"]]:
+    """Go back through the block, and add ∂cost/∂shared parameters to `total`.
 
-    Gives the adjoint at its start, and each device's share of ∂cost/∂shared parameters.
+    This is reverse mode by hand. `jax.grad` of the loop would need a compilation for each length,
+    and it ran 1.7 times slower, since it stores every stage's intermediate values.
     """
-    shared, stepper = system.shared_leaves(), system.stepper
+    dynamics, slots = static
+    leaves, tableau = dynamics.leaves(*numbers), dynamics.tableau
+    varied = [leaves[slot.leaf] for slot in slots]
+    a, nodes = runge_kutta.arrays(adjoint.dtype, tableau.a, tableau.c)
 
-    def pulled(function: Any, y: Any, row: Any, cotangent: Any, gradient: Any) -> tuple[Any, Any]:
-        def call(y: jax.Array, shared: list[jax.Array]) -> jax.Array:
-            return _on_lanes(system, function, shared)(y, lanes, row)
+    def pulled(function: Any, step: Step, y: Array, cotangent: Array, gradient: Any) -> Any:
+        def call(y: Array, varied: list[Array]) -> Array:
+            return _on_lanes(dynamics, leaves, block.lanes, function, slots, varied)(step, y)
 
-        by_state, by_shared = jax.vjp(call, y, shared)[1](cotangent)
+        by_state, by_shared = jax.vjp(call, y, varied)[1](cotangent)
         return by_state, jax.tree.map(jnp.add, gradient, by_shared)
 
-    def implicit_weights(equations: Any, stages: Any, lane: Lanes, row: Block) -> Any:
-        at_node = jax.jacrev(lambda y, node: slope(equations, y, lane, row, node))
-        return stepper.derivatives(jax.vmap(at_node)(stages, stepper.nodes), row.step)
+    def observe(bound: Bound, step: Step, states: Array) -> Array:
+        return jax.vmap(partial(bound.observe, dynamics.measured, step))(step.sample_times, states)
 
-    def retreat(done: jax.Array, carry: Any) -> Any:
-        row, (states, stages), seed = _rows((block, course, pull), chunks * CHUNK_ROWS - 1 - done)
-        adjoint, gradient = carry
-        if system.implicit:
-            by_state, by_slope = _on_lanes(system, implicit_weights, shared)(stages, lanes, row)
-            direct = jnp.einsum("li,lsij->slj", adjoint, by_slope, precision="highest")
-            onward = np.zeros(len(stepper.nodes), adjoint.dtype)
+    def implicit_derivatives(bound: Bound, step: Step, stages: Array) -> Any:
+        jacobians = jax.vmap(jax.jacrev(partial(bound.slope, step), 1))(nodes, stages)
+        return runge_kutta.derivatives(tableau, jacobians, step.length, step.weights)
+
+    def retreat(carry: Any, entry: Any) -> Any:
+        (adjoint, gradient), (step, stages, states, residual, weight) = carry, entry
+        seen, gradient = pulled(observe, step, states, 2 * residual * weight, gradient)
+        by_output = jnp.concatenate([seen[:, 1:], adjoint[:, None]], axis=1)
+        if tableau.implicit:  # Summing the stages' parts would cancel to nothing in a stiff mode.
+            derivatives = _on_lanes(dynamics, leaves, block.lanes, implicit_derivatives)
+            by_state, by_slope = derivatives(step, stages)
+            adjoint = jnp.einsum("loi,loij->lj", by_output, by_state)
+            by_slope = jnp.einsum("loi,loisj->slj", by_output, by_slope)
         else:
-            direct = RK4_WEIGHTS.astype(adjoint.dtype)[:, None, None] * row.step[:, None] * adjoint
-            onward = np.append(RK4_REACH[1:], 0).astype(adjoint.dtype)
+            adjoint = by_output.sum(axis=1)
+            by_slope = (step.weights[..., None] * by_output[:, :, None]).sum(axis=1)
+            by_slope = (step.length[:, None, None] * by_slope).swapaxes(0, 1)
 
         def stage(carry: Any, entry: Any) -> Any:
-            (later, gradient), (node, point, direct, onward) = carry, entry
-            cotangent = direct + onward * row.step[:, None] * later
-            carry = pulled(partial(slope, node=node), point, row, cotangent, gradient)
-            return carry, carry[0]
-
-        entries = stepper.nodes, stages.swapaxes(0, 1), direct, onward
-        (_, gradient), changes = jax.lax.scan(
-            stage, (jnp.zeros_like(adjoint), gradient), entries, reverse=True
-        )
-        if system.implicit:  # The sum below would cancel to nothing in a stiff mode.
-            adjoint = jnp.einsum("li,lij->lj", adjoint, by_state, precision="highest")
-        else:
-            adjoint += changes.sum(axis=0)
-        seen, gradient = pulled(partial(observe, system.measured), states, row, seed, gradient)
-        return adjoint + seen, gradient
-
-    zero = jax.tree.map(jnp.zeros_like, shared)
-    adjoint, gradient = jax.lax.fori_loop(0, chunks * CHUNK_ROWS, retreat, (adjoint, zero))
-    adjoint, gradient = pulled(start, y, None, adjoint, gradient)
-    return adjoint, join([jnp.empty(0), *gradient])[None]
-
-
-def _carried(
-    system: System, sensitivity: jax.Array, lanes: Lanes, rows: Block, course: Course
-) -> tuple[jax.Array, jax.Array]:
-    """`S ← J_y S + J_p` over a chunk. Gives the last, and that at the start of each row."""
-    stepper = system.stepper
-
-    def one_step(stages: jax.Array, lane: Lanes, row: Block) -> tuple[jax.Array, jax.Array]:
-        """Reverse mode costs a pass per state here, where forward mode costs one per weight."""
-
-        def one_slope(
-            y: jax.Array, node: jax.Array, per_series: jax.Array, shared: Any
-        ) -> jax.Array:
-            return slope(system.bound(per_series, shared), y, lane, row, node)
-
-        def slopes(stages: jax.Array, *parameters: Any) -> jax.Array:
-            return jax.vmap(flattened(one_slope), (0, 0, None, None))(
-                stages, stepper.nodes, *parameters
+            (adjoint, by_slope, gradient), (index, node, row, point) = carry, entry
+            by_point, gradient = pulled(
+                lambda bound, step, y: bound.slope(step, node, y),
+                *(step, point, _at(by_slope, index), gradient),
             )
+            if not tableau.implicit:
+                adjoint += by_point
+                by_slope += row[:, None, None] * (step.length[:, None] * by_point)
+            return (adjoint, by_slope, gradient), None
 
-        _, pull = jax.vjp(slopes, stages, lane.per_series, system.shared_leaves())
-        pull, size = jax.vmap(pull, in_axes=1), stages.shape[1]
-        jacobians = pull(
-            np.broadcast_to(np.eye(size, dtype=stages.dtype), (len(stages), size, size))
+        entries = np.arange(len(a), dtype=np.uint32), nodes, a, stages.swapaxes(0, 1)
+        adjoint, _, gradient = jax.lax.scan(
+            stage, (adjoint, by_slope, gradient), entries, reverse=True
         )[0]
-        by_state, by_slope = stepper.derivatives(jacobians.swapaxes(0, 1), row.step)
-        return by_state, _as_columns(by_state, *pull(by_slope)[1:])
+        if dynamics.jumps:
+            adjoint, gradient = pulled(Bound.discontinuity, step, states[:, 0], adjoint, gradient)
+        return (adjoint + seen[:, 0], gradient), None
 
-    count, width = rows.step.shape
-    lanes = jax.tree.map(lambda x: jax.lax.broadcast(x, [count]), lanes)
-    points = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (course.stages, lanes, rows))
-    steps = jax.vmap(flattened(one_step))(*points)
-    steps = jax.tree.map(lambda x: x.reshape(count, width, *x.shape[1:]), steps)
-    return jax.lax.scan(lambda s, step: (product(step[0], s) + step[1], s), sensitivity, steps)
-
-
-def _started(system: System, y: jax.Array, sensitivity: jax.Array, lanes: Lanes) -> jax.Array:
-    if not system.equations.model.initial:
-        return sensitivity
-    return _chained(system, start)(y, sensitivity, lanes, None)
+    entries = block.steps, tape.stages, tape.states, tape.residual, tape.weight
+    zero = jax.tree.map(jnp.zeros_like, varied)
+    adjoint, gradient = _loop(retreat, (adjoint, zero), entries, block, reverse=True)
+    if dynamics.sets_initial:
+        adjoint, gradient = pulled(Bound.start, _at(block.steps, 0), tape.start, adjoint, gradient)
+    return adjoint, total + join([jnp.empty(0), *gradient])
 
 
-def _observed(
-    system: System,
-    names: tuple[str, ...] | None,
-    by_row: jax.Array,
-    lanes: Lanes,
-    rows: Block,
-    course: Course,
-) -> jax.Array:
-    """The sensitivity of the named quantities, from that of the states."""
-    model = system.equations.model
-    if model.observe is not None:
-        chained = jax.vmap(_chained(system, partial(observe, names)), (0, 0, None, 0))
-        return chained(course.states, by_row, lanes, rows)
-    places = slices(model.states)
-    return jnp.concatenate([by_row[:, :, places[name]] for name in names or sorted(places)], axis=2)
+class _Forward:
+    """Forward sensitivities, `S ← J_y S + J_p`, for all lanes of a block.
+
+    The Jacobians of the equations come from reverse mode, which costs a pass for each state where
+    forward mode would cost one for each weight.
+    """
+
+    def __init__(
+        self, static: Differentiated, numbers: Numbers, block: Block, chunk: int = 1
+    ) -> None:
+        """Its methods take `chunk` successive steps as that many times the lanes."""
+        self._lanes = jax.tree.map(lambda x: jnp.concatenate([x] * chunk), block.lanes)
+        self._dynamics, self._slots = static
+        self._leaves, self._block = self._dynamics.leaves(*numbers), block
+
+    def started(self, y: States, sensitivity: Sensitivity) -> Sensitivity:
+        if not self._dynamics.sets_initial:
+            return sensitivity
+        first = _at(self._block.steps, 0)
+        by_state, direct = jax.vmap(partial(self._jacobians, Bound.start))(
+            self._block.lanes, first, y
+        )
+        return _applied(by_state, direct, sensitivity)
+
+    def through(
+        self, step: Step, stages: Array, states: Array, before: Sensitivity
+    ) -> tuple[Sensitivity, Array]:
+        """The sensitivity after the step, and at each of its samples."""
+        size, maps = stages.shape[-1], self._transition(step, stages)
+        if self._dynamics.jumps:
+            by_state, direct = jax.vmap(partial(self._jacobians, Bound.discontinuity))(
+                self._lanes, step, states[:, 0]
+            )
+            maps = product(maps[0], by_state), product(maps[0], direct) + maps[1]
+
+        def carried(before: Sensitivity, transition: Any) -> tuple[Sensitivity, Array]:
+            by_state, direct = transition
+            after = _applied(by_state, direct, before)
+            return after[:, -size:], jnp.concatenate([before, after[:, :-size]], axis=1)
+
+        in_turn = [x.reshape(len(x) // len(before), len(before), *x.shape[1:]) for x in maps]
+        after, at_samples = jax.lax.scan(carried, before, in_turn)
+        return after, at_samples.reshape(len(stages), -1, *before.shape[1:])
+
+    def with_gradient(
+        self,
+        step: Step,
+        stages: Array,
+        before: Sensitivity,
+        pull: Float[Array, "lane output measured"],
+    ) -> tuple[Sensitivity, Float[Array, "lane column"]]:
+        """The sensitivity after the step, and that of the sum of `pull` × the measured states."""
+        size = stages.shape[-1]
+        pull = product(pull, jnp.eye(size)[np.array(self._dynamics.columns)])
+        later = pull[:, 1:].reshape(len(pull), -1, 1)
+
+        def combined(outputs: Array) -> Array:
+            summed = (later * outputs[:, :-size]).sum(axis=1, keepdims=True)
+            return jnp.concatenate([summed, outputs[:, -size:]], axis=1)
+
+        after = _applied(*self._transition(step, stages, combined), before)
+        return after[:, 1:], after[:, 0] + product(pull[:, :1], before)[:, 0]
+
+    def observed(self, step: Step, states: Array, at_samples: Array, only_measured: bool) -> Array:
+        """The sensitivity of the observed quantities, from that of the states."""
+        if not self._dynamics.observes:
+            return (
+                _columns(at_samples, self._dynamics.columns, axis=2)
+                if only_measured
+                else at_samples
+            )
+        names = self._dynamics.measured if only_measured else None
+        one = partial(self._jacobians, lambda bound, *rest: bound.observe(names, *rest))
+        by_state, direct = jax.vmap(jax.vmap(one, (None, None, 0, 0)))(
+            self._lanes, step, step.sample_times, states
+        )
+        return _applied(by_state, direct, at_samples)
+
+    def _transition(
+        self, step: Step, stages: Array, combined: Callable[[Array], Array] = lambda x: x
+    ) -> tuple[Float[Array, "lane row state"], Float[Array, "lane row parameter"]]:
+        """The Jacobians of `combined`, a linear function of the step's outputs end to end."""
+        tableau, (lanes, count, size) = self._dynamics.tableau, stages.shape
+        # All stages of all lanes in one batch, which is quicker to trace than two nested ones.
+        each = jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), (self._lanes, step))
+        nodes = np.tile(np.array(tableau.c, stages.dtype), lanes)
+        jacobians, direct = jax.vmap(partial(self._jacobians, Bound.slope))(
+            *each, nodes, stages.reshape(-1, size)
+        )
+        by_state, by_slope = jax.vmap(flattened(partial(runge_kutta.derivatives, tableau)))(
+            jacobians.reshape(lanes, count, size, size), step.length, step.weights
+        )
+        by_slope = combined(by_slope.reshape(lanes, -1, count * size))
+        direct = by_slope @ direct.reshape(lanes, count * size, direct.shape[-1])
+        return combined(by_state.reshape(lanes, -1, size)), direct
+
+    def _jacobians(self, function: Callable[..., Array], lane: Lane, *arguments: Any) -> Any:
+        """Of `function(bound, *arguments)`, in its last argument and in the parameters."""
+        *others, y = arguments
+
+        def call(y: Array, per_series: Array, varied: list[Array], others: Any) -> Array:
+            pairs = list(zip(self._slots, varied, strict=True))
+            bound = self._dynamics.bound(self._leaves, lane._replace(per_series=per_series), pairs)
+            return function(bound, *others, y)
+
+        varied = [self._leaves[slot.leaf] for slot in self._slots]
+        by_state, by_series, by_shared = jax.jacrev(flattened(call), (0, 1, 2))(
+            y, lane.per_series, varied, others
+        )
+        rows = len(by_state)
+        parts = [part.reshape(rows, part.size // rows) for part in (by_series, *by_shared)]
+        return by_state, jnp.concatenate(parts, axis=1)
 
 
-def _chained(system: System, function: Callable[..., Any]) -> Callable[..., Any]:
-    def one_lane(y: jax.Array, sensitivity: jax.Array, lane: Lanes, row: Any) -> jax.Array:
-        def call(y: jax.Array, per_series: jax.Array, shared: list[jax.Array]) -> jax.Array:
-            return function(system.bound(per_series, shared), y, lane, row)
-
-        by_state, *rest = jax.jacrev(call, (0, 1, 2))(y, lane.per_series, system.shared_leaves())
-        return product(by_state, sensitivity) + _as_columns(by_state, *rest)
-
-    return jax.vmap(one_lane)
+def _applied(by_state: Array, direct: Array, sensitivity: Array) -> Array:
+    """The chain rule. The initial state has no direct effect, and nor has the residual."""
+    padding = [(0, 0, 0)] * (direct.ndim - 1) + [(by_state.shape[-1], 1, 0)]
+    return product(by_state, sensitivity) + jax.lax.pad(direct, np.zeros((), direct.dtype), padding)
 
 
-def _as_columns(by_state: jax.Array, by_series: jax.Array, by_shared: Any) -> jax.Array:
-    """The direct effect of the parameters. The initial state has none, and nor has the residual."""
-    size = len(by_state)
-    parts = [jnp.zeros_like(by_state), by_series, *by_shared, jnp.zeros(size)]
-    return jnp.concatenate([part.reshape(size, part.size // size) for part in parts], axis=1)
+def _columns(array: Array, chosen: tuple[int, ...], axis: int) -> Array:
+    if chosen == tuple(range(array.shape[axis])):
+        return array
+    return jnp.take(array, np.array(chosen), axis, mode="clip")
 
 
-def _on_lanes(system: System, function: Callable[..., Any], shared: list[jax.Array]) -> Any:
-    """Turn `function(equations, y, lane, row)` into one of `(y, lanes, row)` for all lanes."""
-    return jax.vmap(
-        lambda y, lane, row: function(system.bound(lane.per_series, shared), y, lane, row)
-    )
+def _on_lanes(
+    dynamics: Dynamics,
+    leaves: list[Any],
+    lanes: Lane,
+    function: Callable[..., Any],
+    slots: tuple[Slot, ...] = (),
+    varied: Any = (),
+) -> Callable[..., Any]:
+    """Turn `function(bound, step, y)` into one of `(step, y)` for all lanes."""
+    pairs = list(zip(slots, varied, strict=True))
+    one = flattened(lambda lane, *rest: function(dynamics.bound(leaves, lane, pairs), *rest))
+    return partial(jax.vmap(one), lanes)
 
 
-def _rows(tree: Any, index: Any) -> Any:
+def _at(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), tree)
 
 
-def _by_chunk(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.reshape(len(x) // CHUNK_ROWS, CHUNK_ROWS, *x.shape[1:]), tree)
+def _loop(advance: Any, carry: Any, entries: Any, block: Block, reverse: bool = False) -> Any:
+    """The last carry of a scan over the block's used steps."""
+    count = block.used[0].astype(np.uint32)  # An unsigned index needs no wrapping.
+
+    def body(done: Array, carry: Any) -> Any:
+        return advance(carry, _at(entries, count - 1 - done if reverse else done))[0]
+
+    return jax.lax.fori_loop(np.uint32(0), count, body, carry)
 
 
-def _scan(advance: Callable[..., Any], carry: Any, entries: Any, count: jax.Array) -> Any:
-    """`lax.scan` over the first `count` entries only. The other results are zero."""
+def _scan(advance: Any, carry: Any, entries: Any, block: Block) -> Any:
+    """`lax.scan` over the block's used steps. The results of the others are zero."""
     advance = jax.jit(advance)  # Traced once, for its shapes and for the loop.
-    length = len(jax.tree.leaves(entries)[0])
-    shapes = jax.eval_shape(advance, carry, _rows(entries, 0))[1]
+    length, shapes = len(block.steps.time), jax.eval_shape(advance, carry, _at(entries, 0))[1]
 
-    def body(index: jax.Array, state: Any) -> Any:
-        carry, result = advance(state[0], _rows(entries, index))
-        put = partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return carry, jax.tree.map(put, state[1], result)
+    def recorded(state: Any, numbered: Any) -> Any:
+        carry, result = advance(state[0], numbered[1])
+        put = partial(jax.lax.dynamic_update_index_in_dim, index=numbered[0], axis=0)
+        return (carry, jax.tree.map(put, state[1], result)), None
 
     results = jax.tree.map(lambda like: jnp.zeros((length, *like.shape), like.dtype), shapes)
-    return jax.lax.fori_loop(np.int32(0), count, body, (carry, results))
+    return _loop(recorded, (carry, results), (np.arange(length, dtype=np.uint32), entries), block)

@@ -1,13 +1,18 @@
-"""What the schedule asks of an optimisation method."""
+"""What the fit asks of an optimisation method: `init` and `step`, over an immutable state."""
 
 from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from jaxtyping import Bool
 
-from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.sweep import Derivatives, Sweep
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import Simulation
+from workbench.ude.fitting.unknowns import Slot
+from workbench.ude.fitting.values import Values
 from workbench.ude.fitting.windows import Windows
+
+Mask = Bool[np.ndarray, " parameter"]
 
 
 class Status(StrEnum):
@@ -27,11 +32,11 @@ class Score(NamedTuple):
     loss: float
 
     @staticmethod
-    def of(problem: Problem, result: Sweep, windows: Windows) -> "Score":
-        if result.all_solved:
-            return Score(0, result.loss)
-        failed = len(np.unique(windows.series[~result.solved]))
-        return Score(int(problem.team.sum(failed)), result.loss)
+    def of(simulation: Simulation) -> "Score":
+        if simulation.all_solved:
+            return Score(0, simulation.loss)
+        failed = len(np.unique(simulation.windows.series[~simulation.solved]))
+        return Score(int(simulation.team.sum(failed)), simulation.loss)
 
     def beats(self, other: "Score", margin: float = 0.0) -> bool:
         return self < (other.failed, other.loss * (1 - margin))
@@ -43,31 +48,60 @@ class Tolerance(NamedTuple):
     relative: float
     absolute: float = 0.0
 
-    def at(self, problem: Problem, loss: float) -> float:
-        return self.relative * loss + self.absolute + float(problem.rounding_noise(loss))
+    def at(self, objective: Objective, loss: float) -> float:
+        return self.relative * loss + self.absolute + float(objective.problem.rounding_noise(loss))
+
+
+def blocked(here: Simulation, promise: float) -> Status:
+    """The verdict where no step gains anything, although the derivatives `promise` a gain.
+
+    Rounding can spoil derivatives. That is harmless within a standard error of the minimum.
+    """
+    return Status.CONVERGED if promise < here.loss / max(here.measured, 100) else Status.STALLED
+
+
+class Request(NamedTuple):
+    """The step that is wanted."""
+
+    windows: Windows
+    fresh: bool
+    """Whether the windows or the objective are not those of the step before."""
+    tolerance: Tolerance | None
+    """None on a minibatch, where a single step says nothing about convergence."""
+    rate: float = 1.0
+    """A factor that shortens the step."""
+    population: int | None = None
+    """How many measured values the windows stand for, if they are a minibatch."""
+
+
+class Outcome(NamedTuple):
+    values: Values
+    state: Any
+    simulation: Simulation
+    verdict: Status | None = None
+    """Whether more steps on the same windows are pointless, and why."""
 
 
 class Method(Protocol):
-    derivatives: Derivatives
-    """The sweep with JᵀJ for the initial states that this method compiles in any case."""
-    monotone: bool
-    """Whether each step lowers the loss on its own windows."""
-    steps_per_check: int
-    """How many steps cost about as much as measuring the loss on other series."""
-    patience: int
-    """The checks without progress after which minibatch steps are shortened."""
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """The shared parameters in its JᵀJ. Checks that need a JᵀJ reuse that compiled code."""
 
-    def begin(self, trained: np.ndarray) -> None:
-        """Start afresh, moving only the shared parameters in the mask `trained`."""
+    @property
+    def monotone(self) -> bool:
+        """Whether each step lowers the objective on its own windows."""
 
-    def load(self, windows: Windows) -> None:
-        """Take the next steps on these windows."""
+    @property
+    def steps_per_check(self) -> int:
+        """How many steps cost about as much as measuring the loss on other series."""
 
-    def step(self, rate: float) -> Sweep:
-        """Take one step, shortened by the factor `rate`, and keep it in the problem."""
+    @property
+    def patience(self) -> int:
+        """The checks without progress after which minibatch steps are shortened."""
 
-    def latest(self) -> tuple[Windows, Sweep] | None:
-        """The sweep with all derivatives at the present point, if it has one."""
+    def init(self, values: Values, trained: Mask) -> Any:
+        """A state that moves only the shared parameters in `trained`."""
 
-    def verdict(self, tolerance: Tolerance) -> Status | None:
-        """Whether more steps on the same windows are pointless, and why."""
+    def step(
+        self, objective: Objective, values: Values, state: Any, request: Request
+    ) -> Outcome: ...

@@ -1,35 +1,39 @@
 """Evaluate the equations, and how each unknown moves them, at single rows of the data."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from workbench.runtime.compilation import quick_jit
-from workbench.runtime.devices import working_dtype
+from workbench.runtime.compilation import flattened, split_jit, upload, upload_rows
+from workbench.runtime.devices import current_devices, working_dtype
 from workbench.ude.equations import join, slices
-from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.system import System
-from workbench.ude.fitting.unknowns import Kind, Slot
-from workbench.ude.neural import with_fields
+from workbench.ude.fitting.kernels import Numbers
+from workbench.ude.fitting.objective import Dynamics, Lane, Objective
+from workbench.ude.fitting.tiles import on_device
+from workbench.ude.fitting.timeline import Rows
+from workbench.ude.fitting.unknowns import Kind, Slot, Unknowns
+from workbench.ude.fitting.values import Values
+from workbench.ude.model import networks, with_params
+from workbench.ude.neural import with_fields, with_offset
 
 _POINTS = 256
 
 
 class Probe(NamedTuple):
-    """Arrays of `(point, ...)`. An effect is `(point, direction, column)`."""
-
-    start: Any
-    slope: Any
-    measured: Any
-    slope_effect: Any
-    measured_effect: Any
+    start: Float[Any, "point state"]
+    slope: Float[Any, "point state"]
+    measured: Float[Any, "point measured"]
+    slope_effect: Float[Any, "point direction state"]
+    measured_effect: Float[Any, "point direction measured"]
 
 
-def directions(problem: Problem) -> list[tuple[Slot, np.ndarray]]:
+def directions(unknowns: Unknowns) -> list[tuple[Slot, np.ndarray]]:
     """A change to each physical parameter, and to each output of each network."""
-    slots = problem.unknowns.shared.slots + problem.unknowns.per_series.slots
+    slots = unknowns.shared.slots + unknowns.per_series.slots
     physical = [(slot, _signs(slot.shape)) for slot in slots if slot.kind == Kind.PHYSICS]
     output_bias = {slot.name: slot for slot in slots if slot.kind == Kind.NETWORK}  # The last leaf.
     return physical + [
@@ -37,72 +41,83 @@ def directions(problem: Problem) -> list[tuple[Slot, np.ndarray]]:
     ]
 
 
-def probe(problem: Problem, rows: np.ndarray, *, with_effects: bool = False) -> Probe:
-    unknowns, places = problem.unknowns, slices(problem.state_shapes)
-    changes = directions(problem)
-    count, dtype = len(places) + len(changes), working_dtype()
-    by_state = np.zeros((count, len(unknowns.state_scale)), dtype)
-    by_series = np.zeros((count, len(unknowns.per_series)), dtype)
-    by_shared = {
-        slot: np.zeros((count, *slot.shape), dtype)
-        for slot, _ in changes
-        if slot in unknowns.shared.slots
-    }
-    for index, (name, place) in enumerate(places.items()):
-        by_state[index, place] = _signs(problem.state_shapes[name]).ravel()
-    for index, (slot, change) in enumerate(changes, len(places)):
-        if slot in by_shared:
-            by_shared[slot][index] = change
-        else:
-            by_series[index, slot.place] = change.ravel()
-    system = with_fields(
-        problem.system(unknowns.values), shared=tuple(slot.leaf for slot in by_shared)
-    )
-    tangents = by_state, by_series, list(by_shared.values())
+def probe(objective: Objective, values: Values, rows: Rows, *, with_effects: bool = False) -> Probe:
+    problem, unknowns, dtype = objective.problem, objective.unknowns, working_dtype()
+    changes, shapes = directions(unknowns), problem.model.states
+    varied = tuple(dict.fromkeys(slot for slot, _ in changes))
+    states = len(unknowns.state_scale)
+    edges = np.cumsum([states, *(slot.size for slot in varied)])
+    tangents = np.zeros((len(shapes) + len(changes), edges[-1]), dtype)
+    for index, (name, place) in enumerate(slices(shapes).items()):
+        tangents[index, place] = _signs(shapes[name]).ravel()
+    for index, (slot, change) in enumerate(changes, len(shapes)):
+        tangents[index, edges[varied.index(slot)] :][: slot.size] = change.ravel()
 
-    parts, offsets = [], problem.data.offsets
-    for chunk in np.split(rows, range(_POINTS, len(rows), _POINTS)):
-        padded = np.resize(chunk, _POINTS)
-        points = [values.astype(dtype) for values in arguments_at(problem, padded)]
-        opens_series = offsets[np.searchsorted(offsets, padded)] == padded
-        found = _probe(system, tangents, opens_series, *points)
-        parts.append(
-            [
-                np.asarray(x)[: len(chunk) if with_effects or i < 3 else 0]
-                for i, x in enumerate(found)
-            ]
+    width = _POINTS * len(current_devices())
+    padded = np.zeros(math.ceil(max(len(rows), 1) / width) * width, int)
+    padded[: len(rows)] = rows
+    opens_series = problem.data.offsets[problem.series_of(padded)] == padded
+    with np.errstate(over="ignore"):
+        points = np.column_stack([opens_series, *arguments_at(objective, values, padded)]).astype(
+            dtype
         )
-    return Probe(*(np.concatenate(part, dtype=np.float64) for part in zip(*parts, strict=True)))
+    dynamics, numbers, _ = on_device(objective, values.shared)
+    kernel = _probe((dynamics._replace(tableau=None), varied, states), points.shape[1])  # type: ignore[arg-type]
+    tangents = upload(tangents)
+    kept = len(Probe._fields) if with_effects else 3
+    parts = [
+        kernel(numbers, tangents, part)[:kept]
+        for part in upload_rows(points.reshape(-1, width, points.shape[1]))
+    ]
+    found = [np.concatenate(x, dtype=np.float64)[: len(rows)] for x in zip(*parts, strict=True)]
+    return Probe(*found, *[np.empty(0)] * (len(Probe._fields) - kept))
 
 
-def probe_some(problem: Problem, rows: np.ndarray) -> Probe:
+def probe_some(objective: Objective, values: Values, rows: Rows) -> Probe:
     """Values and effects at a random few of `rows`."""
-    chosen = problem.team.draw(np.random.default_rng(0), len(rows), _POINTS)
-    return Probe(*map(problem.team.gather, probe(problem, rows[chosen], with_effects=True)))
+    team = objective.problem.team
+    chosen = rows[team.draw(np.random.default_rng(0), len(rows), _POINTS)]
+    return Probe(*map(team.gather, probe(objective, values, chosen, with_effects=True)))
 
 
-def arguments_at(problem: Problem, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Time, states, signals and per-series parameters."""
-    series = np.searchsorted(problem.data.offsets, rows, "right") - 1
-    u = np.hstack([problem.grid.inputs_at(rows), problem.constants[series]])
-    return problem.data.t[rows], problem.states[rows], u, problem.per_series[series]
+def arguments_at(objective: Objective, values: Values, rows: Rows) -> tuple[np.ndarray, ...]:
+    """Time, states, per-series parameters and signals."""
+    problem = objective.problem
+    series = problem.series_of(rows)
+    u = np.hstack([problem.device_data.inputs_at(rows), problem.constants[series]])
+    return problem.data.t[rows], values.states_at(problem, rows), values.per_series[series], u
 
 
-@quick_jit
-def _probe(system: System, tangents: Any, *points: Any) -> Probe:
-    shared = system.shared_leaves()
+@split_jit((None, None, 0), 0)
+def _probe(
+    static: tuple[Dynamics, tuple[Slot, ...], int],
+    numbers: Numbers,
+    tangents: Float[Array, "direction number"],
+    points: Float[Array, "point number"],
+) -> Probe:
+    dynamics, slots, states = static
+    leaves, own = dynamics.leaves(*numbers), sum(slot.size for slot in dynamics.per_series)
 
-    def at_point(opens_series: Any, t: Any, y: Any, u: Any, per_series: Any) -> Probe:
-        def outputs(y: Any, per_series: Any, shared: Any) -> tuple[Any, Any]:
-            equations = system.bound(per_series, shared)
-            observed = equations.observe(t, y, u)
-            return equations.slope(t, y, u), join(observed[name] for name in system.measured)
+    def at_point(point: Array) -> Probe:
+        opens_series, t, y, per_series, u = jnp.split(point, np.cumsum([1, 1, states, own]))
+        lane = Lane(u, per_series, opens_series[0] > 0)
+        equations = dynamics.bound(leaves, lane).equations
+        y = jnp.where(lane.opens_series, equations.start(t[0], y, u), y)
+        present = [jax.tree.leaves(equations)[slot.leaf] for slot in slots]
 
-        y = jnp.where(opens_series, system.bound(per_series, shared).start(t, y, u), y)
-        values, push = jax.linearize(outputs, y, per_series, shared)
-        return Probe(y, *values, *jax.vmap(push)(*tangents))
+        def outputs(change: Array) -> tuple[Array, Array]:
+            by_state, *parts = jnp.split(change, np.cumsum([states, *(x.size for x in slots)])[:-1])
+            varied = [x + part.reshape(x.shape) for x, part in zip(present, parts, strict=True)]
+            moved = dynamics.bound(leaves, lane, list(zip(slots, varied, strict=True))).equations
+            shiftable = {name: with_offset(x) for name, x in networks(moved.model).items()}
+            moved = with_fields(moved, model=with_params(moved.model, shiftable))
+            observed = moved.observe(t[0], y + by_state, u)
+            return moved.slope(t[0], y + by_state, u), join(observed[x] for x in dynamics.measured)
 
-    return jax.vmap(at_point)(*points)
+        found, push = jax.linearize(flattened(outputs), jnp.zeros(tangents.shape[1]))
+        return Probe(y, *found, *jax.vmap(push)(tangents))
+
+    return jax.vmap(flattened(at_point))(points)
 
 
 def _signs(shape: tuple[int, ...]) -> np.ndarray:

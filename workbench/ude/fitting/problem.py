@@ -1,188 +1,176 @@
-"""A model laid against a dataset: what is compared with what, and each series' own unknowns."""
+"""A model laid against a dataset. Nothing here changes in the course of a fit."""
 
-from concurrent.futures import Future
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.compilation import Flat
-from workbench.runtime.devices import working_dtype, working_epsilon
+from workbench.runtime.devices import working_epsilon
 from workbench.runtime.errors import DataError, suggest
 from workbench.runtime.team import ALONE, Team
 from workbench.ude.equations import size_of, slices
+from workbench.ude.fitting.device_data import JITTER, DeviceData
 from workbench.ude.fitting.misfit import Misfit, Weighing, despiked, misfit_for
-from workbench.ude.fitting.system import System
-from workbench.ude.fitting.unknowns import Unknowns, is_real_array
-from workbench.ude.fitting.windows import Grid, Windows, widest_tile
-from workbench.ude.model import UDE
-from workbench.ude.tracing import check_time_precision, trace
+from workbench.ude.fitting.timeline import Rows, Timeline, start_times
+from workbench.ude.fitting.windows import Windows
+from workbench.ude.model import UDE, Shape
+from workbench.ude.param import Param, value_of
+from workbench.ude.tracing import Trace, check_time_precision, trace
 
 
-class Point(NamedTuple):
-    """A value for every unknown of some windows, in the user's units."""
-
-    shared: np.ndarray
-    per_series: np.ndarray
-    starts: np.ndarray
-
-
+@dataclass(frozen=True, eq=False)
 class Problem:
     """`data` is this process's share of the series. Sizes and weights are those of all shares."""
 
-    def __init__(
-        self,
-        unknowns: Unknowns,
-        data: Dataset,
-        weighing: Weighing = Weighing(),  # noqa: B008
-        team: Team = ALONE,
-        like: "Problem | None" = None,
-    ) -> None:
-        """Held-out data are weighted and interpolated `like` the training data."""
-        self.unknowns, self.weighing, self.team = unknowns, weighing, team
-        model = unknowns.snapshot()
-        self.state_shapes = model.states
-        self.given, data = (
-            data,
-            _interpolated_as(data, like.data.interpolation if like else model.interpolation),
-        )
-        self.data: Dataset = data
-        self.first_series, self.all_series = team.span(len(data))
-        self.longest = int(team.max(data.lengths.max()))
-        self.trace = trace(model, [*sorted(data.inputs), *sorted(data.constants)])
-        self.measured = _measured_shapes(data, self.trace.observed, model)
-        self.target = np.hstack(
-            [data.observed[name].reshape(len(data.t), -1) for name in self.measured]
-        )
-        self.typical = despiked(self.target, data) if weighing.robust else self.target
-        """The target without its outliers."""
-        self.misfit: Misfit
-        self.spread: np.ndarray
-        self.misfit, self.spread = (
-            (like.misfit, like.spread)
-            if like
-            else misfit_for(weighing, self.typical, self.measured, team)
-        )
-        largest = team.max([np.fmax.reduce(np.abs(x), initial=0) for x in self.typical.T])
-        largest = np.where(self.misfit.logarithmic, 1, largest) * self.misfit.weight
-        self.resolution = working_epsilon() * max(largest.max(), 4)
-        """The gap between neighbouring floats, as a residual. An offset widens it."""
-        self.grid = Grid(data, team)
-        self.level = 0
-        """How finely the grid is cut."""
-        self.implicit = False
-        """Whether the equations are too stiff for explicit steps."""
-        self.most_lanes = widest_tile()
-        """How many windows the memory budget allows in a tile, on each device."""
-        self.without_effect: list[str] = []
-        """Parameters in which the equations have no derivative at the start."""
-        self.compiled: set[object] = set()
-        """The kernels that have run at least once."""
-        self._keys: dict[tuple[bool, bool], Any] = {}
-        self.compiling: Future[None] | None = None
-        """A kernel that another thread is compiling."""
-        self.remembered: tuple[Any, Any] | None = None
-        """A small sweep, after what it depended on. A stage's checks and first step share it."""
-        self._check_time()
-        constants = [data.constants[name] for name in sorted(data.constants)]
-        self.constants = np.reshape(constants, (len(constants), len(data))).T
-        self.hidden = [
-            name for name, shape in model.states.items() if self.measured.get(name) != shape
-        ]
-        self.set_by_model = list(model.initial)
-        self.has_own_guess = not (self.hidden or model.observe or len(unknowns.per_series))
-        """Whether the measurements alone are a good start for every series' own unknowns."""
+    data: Dataset
+    device_data: DeviceData
+    longest_interval: float
+    """Between two knots."""
+    team: Team
+    trace: Trace
+    measured: dict[str, Shape]
+    weighing: Weighing
+    first_misfit: Misfit
+    spread: Float[np.ndarray, " measured"]
+    resolution: float
+    """The gap between neighbouring floats, as a residual. An offset widens it."""
+    typical: dict[str, Float[np.ndarray, "row cell"]]
+    """The measurements without their outliers."""
+    measured_states: dict[str, Float[np.ndarray, "row cell"]]
+    """The same for the states among them, with gaps filled. Windows start from these."""
+    constants: Float[np.ndarray, "series constant"]
+    first_series: int
+    all_series: int
+    longest: int
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """The latest passes over the data. Emptying it changes no result."""
 
-        self.states = self._measured_states()
-        """The best guess of the state at every row. Windows start from it."""
-        self.estimated = np.zeros(len(data.t), bool)
-        self.per_series = np.tile(unknowns.per_series.gather(unknowns.leaves), (len(data), 1))
+    @staticmethod
+    def of(
+        traced: Trace,
+        data: Dataset,
+        weighing: Weighing,
+        interpolation: dict[str, str],
+        team: Team = ALONE,
+        resident: bool = True,
+        like: "Problem | None" = None,
+        longest_interval: float = np.inf,
+    ) -> "Problem":
+        """`interpolation` replaces the data's guesses. Held-out data are weighted `like` others."""
+        data, model = data.interpolated_as(interpolation), traced.equations.model
+        measured = _measured_shapes(data, traced.observed, model)
+        typical = {name: data.observed[name].reshape(len(data.t), -1) for name in measured}
+        if weighing.robust:
+            typical = {name: despiked(values, data) for name, values in typical.items()}
+        misfit, spread = (
+            (like.first_misfit, like.spread) if like else misfit_for(weighing, typical, data, team)
+        )
+        sizes = [np.fmax.reduce(np.abs(x), initial=0) for part in typical.values() for x in part.T]
+        largest = np.where(misfit.logarithmic, 1, team.max(sizes)) * misfit.weight
+        usual, mean = _usual_intervals(data, model, team)
+        longest_interval = min(JITTER * max(usual, mean) or 1.0, longest_interval)
+        lags = {name: value_of(lag) for name, lag in model.lags.items()}
+        timeline = Timeline.of(data, model.t0, lags, longest_interval)
+        if traced.equations.reads_time and usual:
+            latest, span = team.max([np.abs(data.t).max(), durations(data, model).max()])
+            check_time_precision(traced.equations, latest, span, usual)
+        constants = [data.constants[name] for name in sorted(data.constants)]
+        states = [name for name, shape in model.states.items() if measured.get(name) == shape]
+        return Problem(
+            data,
+            DeviceData.of(timeline, measured, resident),
+            longest_interval,
+            team,
+            traced,
+            measured,
+            weighing,
+            misfit,
+            spread,
+            working_epsilon() * max(float(largest.max()), 4),
+            typical,
+            {name: _gaps_filled(typical[name], data) for name in states},
+            np.reshape(constants, (len(constants), len(data))).T,
+            *team.span(len(data)),
+            int(team.max(data.lengths.max())),
+        )
+
+    @property
+    def model(self) -> UDE:
+        """For its structure. The numbers in it are the first ones."""
+        return self.trace.equations.model
+
+    @property
+    def hidden(self) -> list[str]:
+        return [name for name in self.model.states if name not in self.measured_states]
+
+    @property
+    def observed(self) -> dict[str, Shape]:
+        """Everything that the model can be compared on, in the order of a path's columns."""
+        model = self.model
+        return model.states if model.observe is None else dict(sorted(self.trace.observed.items()))
+
+    @property
+    def trains_lags(self) -> bool:
+        return any(isinstance(lag, Param) for lag in self.model.lags.values())
+
+    def lagged_by(self, lags: dict[str, Any], windows: Windows) -> DeviceData:
+        """The table of these windows' series. A lag moves knots, so each has a table of its own."""
+        series = windows.distinct_series
+        key = [np.asarray(x).tobytes() for x in (series, *lags.values())]
+        if (known := self.cache.get("lagged")) is None or known[0] != key:
+            timeline = Timeline.of(self.data[series], self.model.t0, lags, self.longest_interval)
+            table = DeviceData.of(timeline, self.measured, self.device_data.device is not None)
+            rows = Windows.cut(self.data, series, self.longest).rows
+            known = self.cache["lagged"] = key, table.within(rows, len(self.data.t))
+        return known[1]
 
     def rounding_noise(self, loss: Any) -> Any:
         """How far rounding in the integration moves a mean squared residual."""
         error = max(2 * self.resolution, 1e-12)
         return error * (0.1 * np.sqrt(loss) + error)
 
-    def measured_values(self) -> np.ndarray:
+    def typical_at(self, rows: Rows | slice) -> Float[np.ndarray, "row measured"]:
+        return np.hstack([values[rows] for values in self.typical.values()])
+
+    def measured_values(self) -> Int[np.ndarray, " series"]:
         """How many values each series has."""
-        known = ~np.isnan(self.target).ravel()
-        return np.add.reduceat(known, self.data.offsets[:-1] * self.target.shape[1], dtype=int)
+        gaps = np.concatenate([np.nonzero(np.isnan(x))[0] for x in self.typical.values()])
+        missing = np.bincount(self.series_of(gaps), minlength=len(self.data))
+        return self.data.lengths * size_of(self.measured) - missing
+
+    def series_of(self, rows: Rows) -> Rows:
+        return np.searchsorted(self.data.offsets, rows, "right") - 1
 
     def own_series(self, positions: np.ndarray) -> np.ndarray:
         """Those of these positions among all series that are in this process's data, sorted."""
         local = np.sort(positions) - self.first_series
         return local[(local >= 0) & (local < len(self.data))]
 
-    def usual_per_series(self) -> np.ndarray:
-        return np.array([self.team.median(column) for column in self.per_series.T])
 
-    def point(self, windows: Windows) -> Point:
-        return Point(
-            self.unknowns.values,
-            self.per_series[windows.distinct_series],
-            self.states[windows.first],
-        )
-
-    def keep(self, windows: Windows, point: Point) -> None:
-        self.unknowns.values = point.shared
-        self.per_series[windows.distinct_series] = point.per_series
-        self.states[windows.first] = point.starts
-        self.estimated[windows.first] = True
-
-    def moved(self, point: Point, step: Point) -> Point:
-        """`step` is in units of the unknowns' scales."""
-        return Point(
-            self.unknowns.shared.moved(point.shared, step.shared),
-            self.unknowns.per_series.moved(point.per_series, step.per_series),
-            point.starts + step.starts * self.unknowns.state_scale,
-        )
-
-    def system(self, shared: np.ndarray, *, differentiate_shared: bool = True) -> System:
-        """The equations at the values `shared`."""
-        unknowns = self.unknowns
-        return System(
-            jax.tree.unflatten(jax.tree.structure(self.trace.equations), self._leaves(shared)),
-            tuple(slot.leaf for slot in unknowns.shared.slots if differentiate_shared),
-            tuple(slot.leaf for slot in unknowns.per_series.slots),
-            tuple(self.measured),
-            self.implicit,
-        )
-
-    def flat_system(self, shared: np.ndarray, *, differentiate_shared: bool = True) -> Flat:
-        """The same, as kernels take it. Making a module anew costs as much as a short sweep."""
-        if (variant := (differentiate_shared, self.implicit)) not in self._keys:
-            system = self.system(shared, differentiate_shared=differentiate_shared)
-            self._keys[variant] = Flat.of(system).key
-        key = self._keys[variant]
-        return Flat(
-            key, [None if kept else x for x, kept in zip(self._leaves(shared), key[1], strict=True)]
-        )
-
-    def _leaves(self, shared: np.ndarray) -> list[Any]:
-        leaves, dtype = self.unknowns.shared.scatter(shared, self.unknowns.leaves), working_dtype()
-        return [np.asarray(x, dtype) if is_real_array(x) else x for x in leaves]
-
-    def _check_time(self) -> None:
-        t, offsets = self.data.t, self.data.offsets
-        if self.trace.equations.reads_time and (step := self.grid.usual_interval):
-            spans = t[offsets[1:] - 1] - t[offsets[:-1]]
-            largest, span = self.team.max([np.abs(t).max(), spans.max()])
-            check_time_precision(self.trace.equations, largest, span, step)
-
-    def _measured_states(self) -> np.ndarray:
-        states = np.zeros((len(self.target), size_of(self.state_shapes)))
-        columns = slices(self.measured)
-        for name, place in slices(self.state_shapes).items():
-            if name not in self.hidden:
-                states[:, place] = _gaps_filled(self.typical[:, columns[name]], self.data)
-        return states
+def trace_for(model: UDE, data: Dataset) -> Trace:
+    return trace(model, [*sorted(data.inputs), *sorted(data.constants)], sorted(data.events))
 
 
-def _interpolated_as(data: Dataset, kinds: dict[str, str]) -> Dataset:
-    remembered = {name: kind for name, kind in kinds.items() if name in data.guessed}
-    return replace(data, interpolation=data.interpolation | remembered)
+def durations(data: Dataset, model: UDE) -> Float[np.ndarray, " series"]:
+    return data.t[data.offsets[1:] - 1] - start_times(data, model.t0)
+
+
+def columns_of(names: Any, shapes: Mapping[str, Shape]) -> np.ndarray:
+    """Where the named arrays lie, when all of `shapes` are flattened into one vector."""
+    places = slices(shapes)
+    return np.concatenate([np.arange(places[name].start, places[name].stop) for name in names])
+
+
+def _usual_intervals(data: Dataset, model: UDE, team: Team) -> tuple[float, float]:
+    """The median and the mean, of those between samples and those from `t0` to the first."""
+    intervals = data.samples.intervals
+    intervals[data.offsets[1:] - 1] = data.t[data.offsets[:-1]] - start_times(data, model.t0)
+    intervals = intervals[intervals > 0]
+    total, count = team.sum(np.array([intervals.sum(), len(intervals)]))
+    return team.median(intervals), total / max(count, 1)
 
 
 def _measured_shapes(data: Dataset, offered: dict[str, Any], model: UDE) -> dict[str, Any]:

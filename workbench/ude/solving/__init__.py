@@ -1,1 +1,1 @@
-"""The machinery behind `solve`."""
+"""The implementation of `solve`."""

@@ -1,115 +1,180 @@
 """One member's equations, as Diffrax sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from workbench.data import interpolation
+from workbench.runtime.compilation import recent_jit
+from workbench.runtime.fields import with_fields
 from workbench.ude.equations import Equations, join, size_of
-from workbench.ude.model import Shape
-from workbench.ude.solving.batch import Member, Signal
-
-
-class Opened(eqx.Module):
-    """A function, with every array that it closes over as a leaf.
-
-    A custom derivative sees only leaves, and users' equations may close over traced values.
-    """
-
-    arrays: list[jax.Array]
-    program: Jaxpr = eqx.field(static=True)
-    outputs: Any = eqx.field(static=True)
-
-    def __init__(self, function: Callable[..., Any], *like: jax.Array) -> None:
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*like)
-        self.arrays = [jnp.asarray(array) for array in closed.consts]
-        self.program, self.outputs = closed.jaxpr, jax.tree.structure(shapes)
-
-    def __call__(self, *args: jax.Array) -> Any:
-        evaluate = jaxpr_as_fun(ClosedJaxpr(self.program, self.arrays))
-        return jax.tree.unflatten(self.outputs, evaluate(*args))
+from workbench.ude.model import Shape, with_params
+from workbench.ude.solving.batch import Member
+from workbench.ude.solving.events import Schedule
+from workbench.ude.solving.inputs import InputCurve
+from workbench.ude.solving.opened import Opened
+from workbench.ude.solving.positive import held, lifted
 
 
 class Functions(eqx.Module):
-    """The model's functions of `(t, y, u)`."""
+    """The model's functions of `(t, y, u, params)`, where `params` holds a member's own."""
 
     slope: Opened
     start: Opened
     observe: Opened | None
     """None if the states are what is observed."""
+    jump: Opened | None
+    positive: jax.Array | None
+    """Which entries of `y` must stay positive."""
     states: tuple[tuple[str, Shape], ...] = eqx.field(static=True)
     reads_time: bool = eqx.field(static=True)
 
-    def __init__(self, equations: Equations) -> None:
+    def __init__(
+        self, equations: Equations, swept: Collection[str], positive: jax.Array | None
+    ) -> None:
         model = equations.model
         like = jnp.zeros(()), jnp.zeros(size_of(model.states)), jnp.zeros(len(equations.signals))
-        self.slope, self.start = Opened(equations.slope, *like), Opened(equations.start, *like)
-        self.observe = None if model.observe is None else Opened(equations.observe, *like)
+        params = {name: model.params[name] for name in swept}
+
+        def opened(method: Callable[..., Any], *more: jax.Array) -> Opened:
+            def call(t: Any, y: Any, u: Any, params: dict[str, Any], *more: Any) -> Any:
+                own = with_fields(equations, model=with_params(model, params))
+                return method(own, t, y, u, *more)
+
+            return Opened(call, *like, params, *more)
+
+        self.slope, self.start = opened(Equations.slope), opened(Equations.start)
+        self.observe = None if model.observe is None else opened(Equations.observe)
+        kinds = len(equations.events)
+        self.jump = opened(Equations.jump, jnp.zeros(kinds)) if kinds else None
+        self.positive = positive
         self.states, self.reads_time = tuple(model.states.items()), equations.reads_time
 
 
-class Curve(eqx.Module):
-    knots: jax.Array
-    widths: jax.Array
-    pieces: jax.Array
-
-    def __init__(self, signal: Signal) -> None:
-        self.knots, self.pieces = signal.knots, signal.values
-        if signal.values.ndim == 1:
-            self.pieces = interpolation.pieces(self.knots[None], self.pieces[None], signal.kind)[0]
-        widths = jnp.diff(self.knots, append=self.knots[-1:])
-        self.widths = jnp.where(widths > 0, widths, 1)
-
-    def __call__(self, elapsed: jax.Array, within: jax.Array) -> jax.Array:
-        """The piece that holds at the time `within`, at the time `elapsed`."""
-        interval = jnp.maximum(jnp.searchsorted(self.knots, within, side="right") - 1, 0)
-        fraction = (elapsed - self.knots[interval]) / self.widths[interval]
-        return interpolation.evaluate(self.pieces[interval], fraction)
-
-
-class Dynamics(eqx.Module):
-    """Its clock runs forward from zero, whichever way the member's times go."""
+class MemberDynamics(eqx.Module):
+    """One member's equations, on a clock that runs forward from 0 even if its times fall."""
 
     functions: Functions
     origin: jax.Array
     direction: jax.Array
     end: jax.Array
-    curves: list[Curve]
+    curves: list[InputCurve]
     constants: list[jax.Array]
+    params: dict[str, jax.Array]
+    events: Schedule | None
 
     def __init__(self, functions: Functions, member: Member) -> None:
-        self.functions, self.origin, self.constants = functions, member.origin, member.constants
+        self.functions, self.origin = functions, member.origin
+        self.constants, self.params = member.constants, member.params
         self.direction = jnp.where(member.elapsed[-1] < 0, -1, 1).astype(float)
         self.end = jax.lax.stop_gradient(jnp.abs(member.elapsed[-1]))
-        self.curves = [Curve(signal) for signal in member.inputs]
+        self.curves = [InputCurve(signal, member, self.direction) for signal in member.inputs]
+        self.events = None
+        if member.events and member.rounding:
+            self.events = Schedule(member.events, member.rounding, member.elapsed)
 
     def start(self, member: Member) -> jax.Array:
         y = join(member.y0.get(name, jnp.zeros(shape)) for name, shape in self.functions.states)
-        return self.functions.start(*self.arguments(self.direction * member.elapsed[0], y))
+        y = self.lifted(
+            self.functions.start(*self.arguments(self.direction * member.elapsed[0], y))
+        )
+        if self.events is None:
+            return y
+        return jnp.where(self.events.sound, self.jump(0, y, self.events.times[0] == 0), jnp.nan)
 
-    def slope(self, clock: Any, y: jax.Array) -> jax.Array:
-        # A jump at either end of the span lies outside it.
-        precision = jnp.finfo(y.dtype)
-        inside = jnp.clip(clock, precision.tiny, self.end * (1 - precision.eps))
-        return self.direction * self.functions.slope(*self.arguments(clock, y, inside))
+    @recent_jit
+    def slope(self, clock: Any, y: jax.Array, within: list[jax.Array] | None = None) -> jax.Array:
+        """The derivative. `within` has a time for each input, which selects its piece."""
+        if within is None:  # A jump at either end of the span lies outside it.
+            precision = jnp.finfo(y.dtype)
+            inside = jnp.clip(clock, precision.tiny, self.end * (1 - precision.eps))
+            within = [inside] * len(self.curves)
+        slope = self.functions.slope(*self.arguments(clock, self.lifted(y), within))
+        return held(self.direction * slope, y, self.functions.positive)
 
-    def arguments(self, clock: Any, y: jax.Array, within: Any = None) -> tuple[jax.Array, ...]:
-        elapsed, within = self.direction * clock, clock if within is None else within
-        inputs = [curve(elapsed, self.direction * within) for curve in self.curves]
-        return self.origin + elapsed, y, jnp.array([*inputs, *self.constants], y.dtype)
+    def lifted(self, y: jax.Array) -> jax.Array:
+        return lifted(y, self.functions.positive)
+
+    def jump(self, event: Any, y: jax.Array, due: jax.Array) -> jax.Array:
+        """The states after an event, if it is `due`. A skipped jump puts no NaN in a gradient."""
+        assert self.events is not None
+        assert self.functions.jump is not None
+        amounts, time = self.events.amounts[event], jnp.where(due, self.events.times[event], 0)
+        jump, arguments = self.functions.jump, self.arguments(time, y)
+        after = jax.lax.stop_gradient(jump)(*jax.lax.stop_gradient((*arguments, amounts)))
+        made = due & jnp.any(amounts != 0)
+        # An amount of zero is no event, but has a derivative if the jump is continuous there.
+        smooth = due & jnp.all(after == y)
+        sound = made & jnp.isfinite(after).all()
+        jump, arguments = muted_unless(sound, (jump, arguments))
+        after = jump(*arguments, muted_unless(sound | smooth, amounts))
+        nudge = jnp.where(smooth, after - jax.lax.stop_gradient(after), 0)
+        return self.lifted(jnp.where(made, after, y + nudge))
+
+    def across_knots(self, before: jax.Array, clock: jax.Array, y: jax.Array) -> jax.Array:
+        """`y` itself, with its derivatives in the lags of the knots that lie since `before`.
+
+        A knot that comes later by `shift` leaves the old piece in force for that long. So go on by
+        `shift` with the old piece, and back with the new. The midpoint rule makes that exact in
+        first and second derivatives.
+        """
+        now = jnp.maximum(jax.lax.stop_gradient(clock), jnp.finfo(y.dtype).tiny)
+        within = [now if curve.shift is None else before for curve in self.curves]
+
+        def flow(clock: Any, y: jax.Array, length: jax.Array) -> jax.Array:
+            halfway = y + length / 2 * self.slope(clock, y, within)
+            return y + length * self.slope(clock + length / 2, halfway, within)
+
+        for index, curve in enumerate(self.curves):
+            if curve.shift is not None:
+                old, new = (curve.piece_at(self.direction * time) for time in (before, now))
+                shift = jnp.where(old == new, 0, self.direction * curve.shift)
+                y = flow(clock, y, shift)
+                within[index] = now
+                y = flow(clock + shift, y, -shift)
+        return y
+
+    def arguments(self, clock: Any, y: jax.Array, within: Any = None) -> tuple[Any, ...]:
+        elapsed = self.direction * clock
+        inputs = [
+            curve(elapsed, None if within is None else self.direction * within[index])
+            for index, curve in enumerate(self.curves)
+        ]
+        u = jnp.array([*inputs, *self.constants], y.dtype)
+        return self.origin + elapsed, y, u, self.params
 
 
-def plain_slope(clock: Any, y: jax.Array, args: tuple[Dynamics, jax.Array]) -> jax.Array:
+def muted_unless(wanted: Any, tree: Any) -> Any:
+    """Stop the gradient of `tree` unless `wanted`."""
+
+    def muted(leaf: Any) -> Any:
+        if not eqx.is_inexact_array(leaf):
+            return leaf
+        return jnp.where(wanted, leaf, jax.lax.stop_gradient(leaf))
+
+    return jax.tree.map(muted, tree)
+
+
+def terms_of(slope: Callable[..., jax.Array], two: bool) -> Any:
+    """Diffrax's terms. An implicit-explicit solver gets all of the equations as implicit."""
+    term: Any = diffrax.ODETerm(slope)
+    return diffrax.MultiTerm(diffrax.ODETerm(_no_slope), term) if two else term
+
+
+def _no_slope(clock: Any, y: jax.Array, args: Any) -> jax.Array:
+    return jnp.zeros_like(y)
+
+
+def plain_slope(clock: Any, y: jax.Array, args: tuple[MemberDynamics, jax.Array]) -> jax.Array:
     return args[0].slope(clock, y)
 
 
 @eqx.filter_custom_jvp
-def guarded_slope(clock: Any, y: jax.Array, args: tuple[Dynamics, jax.Array]) -> jax.Array:
-    """A trial step may leave the equations' domain and be rejected. It must not leave 0 × NaN."""
+def guarded_slope(clock: Any, y: jax.Array, args: tuple[MemberDynamics, jax.Array]) -> jax.Array:
+    """The derivative, guarded so that a rejected trial step puts no NaN in a gradient."""
     return plain_slope(clock, y, args)
 
 

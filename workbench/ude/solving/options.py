@@ -1,7 +1,6 @@
-"""Check how `solve` is asked to integrate, and fill in what was left unsaid."""
+"""Check the solver options of `solve`, and fill in their defaults."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, get_args, get_origin
 
 import diffrax
@@ -12,41 +11,85 @@ from workbench.runtime.devices import working_dtype, working_epsilon
 from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
 from workbench.runtime.events import warn
 from workbench.ude.model import UDE
-from workbench.ude.solving.batch import Member
-
-# Diffrax would size them for max_steps, which is far more than most solves take.
-_CHECKPOINTS = 32
+from workbench.ude.solving.batch import Member, visible
+from workbench.ude.solving.opened import Opened
 
 
-class Options(eqx.Module):
+class SolveOptions(eqx.Module):
     solver: diffrax.AbstractSolver
-    adjoint: diffrax.AbstractAdjoint
+    adjoint: diffrax.AbstractAdjoint | None
+    """None selects the default, in `adjoint.py`."""
     rtol: Any
     atol: Any
     max_steps: int
     implicit: bool
     two_terms: bool
     """Whether the solver takes an explicit term and an implicit one."""
+    positive: Any
+    """Which entries of the flat state must stay positive, or None."""
+    reduce: Opened | None
+
+    @property
+    def through_diffrax(self) -> bool:
+        """Whether derivatives are those of a second solve, by `diffeqsolve`."""
+        return not (self.adjoint is None or isinstance(self.adjoint, diffrax.ForwardMode))
 
 
 def checked_options(
-    model: UDE, members: Member, solver: Any, adjoint: Any, rtol: Any, atol: Any, max_steps: Any
-) -> Options:
+    model: UDE,
+    members: Member,
+    solver: Any,
+    adjoint: Any,
+    rtol: Any,
+    atol: Any,
+    max_steps: Any,
+    positive: Any,
+    reduce: Opened | None,
+) -> SolveOptions:
     samples = members.elapsed.shape[1]
     landings = samples + sum(signal.knots.shape[1] for signal in members.inputs)
+    landings += 0 if members.events is None else members.events.times.shape[1]
     max_steps = 2**15 + 16 * landings if max_steps is None else max_steps
-    if adjoint is None:
-        adjoint = diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS + math.isqrt(2 * landings))
     solver, two_terms = _solver(solver)
-    return Options(
+    options = SolveOptions(
         solver,
-        _adjoint(adjoint, samples, two_terms),
+        None if adjoint is None else _adjoint(adjoint, samples, two_terms),
         _relative_tolerance(rtol),
         _absolute_tolerance(atol, model),
         whole_number("max_steps", max_steps),
         isinstance(getattr(solver, "solver", solver), diffrax.AbstractImplicitSolver),
         two_terms,
+        _positive(positive, model, members),
+        reduce,
     )
+    beyond_diffrax = {
+        "events": members.events is not None,
+        "positive states": options.positive is not None,
+        "a traced lag": any(signal.moves for signal in members.inputs),
+    }
+    for feature in filter(beyond_diffrax.get, beyond_diffrax):
+        if options.through_diffrax:
+            raise WorkbenchError(
+                f"{type(adjoint).__name__} cannot differentiate a solve with {feature}. Leave "
+                "adjoint out, or for forward mode pass diffrax.ForwardMode()."
+            )
+    return options
+
+
+def _positive(names: Any, model: UDE, members: Member) -> np.ndarray | None:
+    if isinstance(names, str) or not isinstance(names, Collection):
+        raise WorkbenchError(f'positive must be a list of states, like ["x"]; got {names!r}.')
+    for name in names:
+        if name not in model.states:
+            raise WorkbenchError(
+                f"positive names {name!r}, not a state. {suggest(name, model.states)}"
+            )
+        if (start := visible(members.y0.get(name, 0))) is not None and (start < 0).any():
+            raise WorkbenchError(
+                f"{name!r} must stay positive, but y0 starts it at {np.nanmin(start):g}."
+            )
+    mask = [np.full(shape, name in names).ravel() for name, shape in model.states.items()]
+    return np.concatenate(mask) if len(names) else None
 
 
 def _solver(solver: Any) -> tuple[diffrax.AbstractSolver, bool]:

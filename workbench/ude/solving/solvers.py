@@ -4,10 +4,10 @@ from typing import Any
 
 import diffrax
 import equinox as eqx
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 
+from workbench.runtime.tracers import any_member
 from workbench.ude.solving.stepsize import Controller
 
 # Diffrax's root finder aims a hundred times below its tolerance.
@@ -15,13 +15,23 @@ _ROUNDING_ERRORS = 300
 
 
 def adapted(solver: Any, controller: Controller) -> Any:
-    if type(solver).step is not diffrax.AbstractRungeKutta.step:
-        return solver
-    if isinstance(solver, diffrax.AbstractERK):
-        return _Unrolled(solver) if getattr(solver.tableau, "fsal", False) else solver
+    runge_kutta = type(solver).step is diffrax.AbstractRungeKutta.step
+    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+        explicit = runge_kutta and isinstance(solver, diffrax.AbstractERK)
+        return _Unrolled(solver) if explicit and getattr(solver.tableau, "fsal", False) else solver
     if all(eqx.is_array_like(x) for x in (solver.root_finder.rtol, solver.root_finder.atol)):
         return solver  # The user chose them.
-    return _Implicit(solver, controller)
+    if runge_kutta:
+        return _Implicit(solver, controller)
+    return _with_tolerances(solver, controller.rtol, controller.atol, controller.norm)
+
+
+def _with_tolerances(solver: Any, rtol: jax.Array, atol: jax.Array, norm: Any) -> Any:
+    return eqx.tree_at(
+        lambda solver: (solver.root_finder.rtol, solver.root_finder.atol, solver.root_finder.norm),
+        solver,
+        (rtol, jax.lax.stop_gradient(atol), norm),
+    )
 
 
 class _Wrapper(diffrax.AbstractAdaptiveSolver):
@@ -50,7 +60,7 @@ class _Wrapper(diffrax.AbstractAdaptiveSolver):
 
 
 class _Implicit(_Wrapper):
-    """Diffrax finds each stage's slope to a state's tolerance, which rounding may not allow."""
+    """Diffrax solves for each stage's slope to a state's tolerance, which rounding may prevent."""
 
     controller: Controller
 
@@ -63,23 +73,15 @@ class _Implicit(_Wrapper):
         controller, precision = self.controller, jnp.finfo(y0.dtype)
         rtol = jnp.maximum(controller.rtol, _ROUNDING_ERRORS * precision.eps)
         atol = (controller.atol + rtol * jnp.abs(y0)) / jnp.maximum(t1 - t0, precision.tiny**0.5)
-        solver = eqx.tree_at(
-            lambda solver: (
-                solver.root_finder.rtol,
-                solver.root_finder.atol,
-                solver.root_finder.norm,
-            ),
-            self.solver,
-            (rtol, jax.lax.stop_gradient(atol), controller.norm),
-        )
+        solver = _with_tolerances(self.solver, rtol, atol, controller.norm)
         return solver.step(terms, t0, t1, y0, args, state, made_jump)
 
 
 class _Unrolled(_Wrapper):
-    """Diffrax loops over the stages. For small states, that loop costs more than the stages do."""
+    """Unrolls Diffrax's loop over the stages, which costs more than the stages of a small state."""
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        """The state is the slope at the step's start, which the step before has left."""
+        """The solver's state is the slope at the start of a step, reused from the last step."""
         return terms.vf(t0, y0, args)
 
     def step(
@@ -87,7 +89,7 @@ class _Unrolled(_Wrapper):
     ) -> Any:
         if made_jump is not False:
             slope = jax.lax.cond(
-                eqxi.unvmap_any(made_jump), lambda: terms.vf(t0, y0, args), lambda: slope
+                any_member(made_jump), lambda: terms.vf(t0, y0, args), lambda: slope
             )
         tableau, length = self.solver.tableau, terms.contr(t0, t1)
         rises = [length * slope]

@@ -1,22 +1,25 @@
 """Standard errors of predictions and of learned terms, to first order in the parameters."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from workbench.runtime.compilation import recent_jit
+from workbench.runtime.compilation import recent_jit, upload
 from workbench.runtime.devices import working_dtype
 from workbench.ude.equations import size_of
 from workbench.ude.fitting import kernels
-from workbench.ude.fitting.normal_equations import least_damping
-from workbench.ude.fitting.own_unknowns import has_own_unknowns
-from workbench.ude.fitting.problem import Problem
-from workbench.ude.fitting.sweep import Derivatives, sweep
-from workbench.ude.fitting.tiles import Tiles
+from workbench.ude.fitting.local import has_local_unknowns
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import linearise, simulate
+from workbench.ude.fitting.schur import least_damping
+from workbench.ude.fitting.tiles import Tile, Tiling, map_tiles
 from workbench.ude.fitting.unknowns import Unknowns
+from workbench.ude.fitting.values import Values
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE
 from workbench.ude.uncertainty.covariance import Estimate
@@ -25,47 +28,60 @@ _POINTS_AT_ONCE = 256
 
 
 def path_errors(
-    problem: Problem, series: Windows, warmup: Windows, factor: np.ndarray, noise: float
-) -> np.ndarray:
+    objective: Objective,
+    values: Values,
+    series: Windows,
+    warmup: Windows,
+    factor: Float[np.ndarray, "parameter error"],
+) -> Float[np.ndarray, "row column"]:
     """At every row, for the states and then the observed.
 
-    Each series' own unknowns were estimated on `warmup`, whose residuals have the size `noise`.
-    So they err on their own, and also follow the errors of the shared parameters.
+    Each series' local unknowns were estimated on `warmup`, with the misfit's noise. So they err on
+    their own, and also follow the errors of the shared parameters.
     """
-    unknowns, dtype = problem.unknowns, working_dtype()
-    own, columns = unknowns.own_count, unknowns.own_count + len(factor) + 1
-    own_scale = np.concatenate([unknowns.state_scale, unknowns.per_series.scale])[:, None]
-    rows = np.zeros((len(series), own, columns))
-    if has_own_unknowns(problem, warmup):
-        rows = sweep(problem, warmup, problem.point(warmup), Derivatives.ALL).own_rows
-    shared_factor = np.pad(factor, ((0, 0), (own, 0))).astype(dtype)
-    tiles = Tiles(problem, series, problem.point(series), columns=columns)
-    errors = np.empty(
-        (len(problem.data.t), problem.states.shape[1] + size_of(problem.trace.observed)), dtype
+    problem, unknowns, dtype = objective.problem, objective.unknowns, working_dtype()
+    local, columns, slots = (
+        unknowns.local_count,
+        unknowns.local_count + len(factor) + 1,
+        unknowns.shared.slots,
     )
+    noise, unit = np.sqrt(objective.misfit.variance), unknowns.shared.unit(values.shared)
+    local_scale = np.concatenate([unknowns.state_scale, unknowns.per_series.scale])[:, None]
+    rows = np.zeros((len(series), local, columns))
+    if has_local_unknowns(objective, warmup):
+        rows = linearise(simulate(objective, warmup, values.at(problem, warmup)), slots).host_rows()
+    tiling = Tiling(objective, series, values.at(problem, series))
+    kernel = tiling.kernel(kernels.spread, (tiling.dynamics, slots))
+    shared_factor = upload(np.pad(factor, ((0, 0), (local, 0))).astype(dtype))
+    width = size_of(problem.model.states) + size_of(problem.observed)
+    errors = np.empty((len(problem.data.t), width), dtype)
 
-    def fill(members: np.ndarray) -> None:
-        mine = rows[np.resize(members, tiles.lanes)].astype(np.float64)
-        values, vectors = np.linalg.eigh(mine[..., :own])
-        floor = least_damping() * values[:, -1:] + 1e-12
-        root = vectors / np.sqrt(np.maximum(values, floor))[:, None]
-        follow = -root @ root.mT @ mine[..., own:-1] @ (factor / unknowns.shared.scale[:, None])
-        own_factor = (own_scale * np.concatenate([noise * root, follow], axis=-1)).astype(dtype)
-        sensitivity = tiles.seed(columns)
-        for stretch in tiles.run(members):
-            sensitivity, found = tiles.kernel(kernels.spread)(
-                *stretch.arguments, sensitivity, own_factor, shared_factor
+    def blocks(tile: Tile) -> Iterator[jax.Array]:
+        mine = rows[np.resize(tile.members, tiling.lanes)].astype(np.float64)
+        curvatures, vectors = np.linalg.eigh(mine[..., :local])
+        floor = least_damping() * curvatures[:, -1:] + 1e-12
+        root = vectors / np.sqrt(np.maximum(curvatures, floor))[:, None]
+        follow = -root @ root.mT @ mine[..., local:-1] @ (factor / unit[:, None])
+        local_factor = (local_scale * np.concatenate([noise * root, follow], axis=-1)).astype(dtype)
+        seed = np.tile(np.eye(tiling.layout.states, columns, dtype=dtype), (tiling.lanes, 1, 1))
+        sensitivity, local_factor = upload((seed, local_factor), 0)
+        for block, tape, _ in tile.blocks:
+            sensitivity, found = kernel(
+                tiling.numbers, block, tape, sensitivity, local_factor, shared_factor
             )
-            errors[stretch.data_rows] = np.asarray(found)[stretch.at_samples]
+            yield found
 
-    list(tiles.map(fill, "errors"))
+    def fill(tile: Tile) -> None:
+        errors[series[tile.members].rows] = tiling.at_samples(tile.members, blocks(tile))
+
+    list(map_tiles(fill, tiling.tiles()))
     return errors
 
 
 def term_estimate(
     model: UDE, name: str, factor: np.ndarray, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Estimate:
-    term, slots = model.params[name], Unknowns(model).shared.slots
+    term, slots = model.params[name], Unknowns.of(model).shared.slots
     value = np.asarray(term(*args, **kwargs))
     rows = [factor[slot.place] for slot in slots if slot.name == name]
     if not rows or not value.size:

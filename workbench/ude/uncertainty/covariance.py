@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
+class Likelihood(NamedTuple):
+    logarithm: float
+    parameters: float
+    values: int
+
+
 class Covariance(NamedTuple):
     factor: np.ndarray
     """`factor @ factor.T` is the covariance of the shared parameters, weights included."""
@@ -14,6 +20,12 @@ class Covariance(NamedTuple):
     log: tuple[str, ...]
     robust: bool
     warnings: tuple[str, ...]
+    freedom: float = np.inf
+    """The degrees of freedom of the estimated noise. Infinite if the data give it."""
+    widening: float = 1.0
+    """The factor in the errors that allows for residuals that are correlated in time."""
+    likelihood: tuple[float, float, int] | None = None
+    """The fields of a `Likelihood`."""
 
 
 class Estimate(NamedTuple):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from workbench.runtime.errors import listing
-from workbench.ude.fitting.normal_equations import least_damping
-from workbench.ude.fitting.sweep import Sweep
+from workbench.ude.fitting.passes import Linearisation
+from workbench.ude.fitting.schur import Reduced, least_damping
 from workbench.ude.fitting.unknowns import Group, Kind
 
 _ROUNDING_MARGIN = 20
@@ -23,13 +23,26 @@ def floored_inverse_root(matrix: np.ndarray) -> np.ndarray:
     return vectors / np.sqrt(np.maximum(values, least_damping()))
 
 
+def by_data_alone(here: Linearisation) -> Reduced:
+    """Without the curvature of ties and bounds, which would pass for information.
+
+    Ties seem to pin a hidden state's scale, only because their gaps grow with it.
+    """
+    return Reduced(here._replace(ends=None), 0.0, bounded=False)
+
+
 class Pinning:
     """The penalty is left out here: it would pin any parameter, but not by the data."""
 
-    def __init__(self, group: Group, matrix: np.ndarray, here: Sweep) -> None:
-        """`matrix` is JᵀJ from `here`, with each series' own unknowns eliminated."""
+    def __init__(
+        self, group: Group, matrix: np.ndarray, gram: np.ndarray, prior: np.ndarray
+    ) -> None:
+        """`matrix` is the JᵀJ in `gram`, with the local unknowns eliminated `by_data_alone`.
+
+        `prior` is the curvature of the priors that the user gave.
+        """
         self._group, physical = group, group.mask(Kind.PHYSICS)
-        effect = np.diag(here.shared)[:-1].copy()
+        matrix, effect = matrix + np.diag(prior), np.diag(gram)[:-1] + prior
         if not physical.all():  # Weights share a scale, and some have no effect yet.
             effect[~physical] = np.maximum(effect[~physical], effect[~physical].mean())
         self.size = np.sqrt(np.where(effect > 0, effect, 1))
@@ -45,7 +58,7 @@ class Pinning:
         self.loose = self._tied | self._mimicked
 
     def warnings(self, reported: list[str] | None = None) -> list[str]:
-        labels = np.array(self._group.labels(), object)
+        labels, described = self._group.labels(), self._group.described
         unreported = np.array([x.partition("[")[0] not in (reported or []) for x in labels], bool)
         causes = [
             (self._tied, "other parameters or initial states can undo any change. Fix one of them"),
@@ -55,8 +68,7 @@ class Pinning:
             ),
         ]
         return [
-            f"The data cannot pin down {listing(labels[mask & unreported])}: {cause}. The fitted "
-            "model can still predict well."
+            f"The data cannot pin down {listing(described(mask & unreported))}: {cause}."
             for mask, cause in causes
             if (mask & unreported).any()
         ]

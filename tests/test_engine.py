@@ -1,0 +1,240 @@
+"""One objective for every method, data that stay on the device, and a fit that always answers."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.optimize import least_squares
+from systems import METHODS, decay_data, decay_model, drag_data, drag_model, fit, reference, spring
+
+import workbench as wb
+from workbench.runtime import background
+from workbench.ude.fitting import footprint, passes, step_size, tiles
+
+SPRING = wb.UDE(spring, ["x", "v"], {"stiffness": wb.Param(3), "damping": wb.Param(0.3)})
+
+
+def resolution_of(result):
+    return result._evidence.objective[3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [*METHODS, optax.adam(0.02)], ids=[*METHODS, "optax"])
+def test_every_method_ends_at_the_minimum_of_the_penalised_objective(method, float64):
+    """A linear network of t has a closed form, and on so few samples the penalty matters."""
+    t, rng = np.linspace(0, 1, 12), np.random.default_rng(1)
+    x = 0.3 * t + 0.1 * t**2 + 0.1 * rng.normal(size=12)
+    params = {"rate": wb.Neural("t", depth=0)}
+    model = wb.UDE(lambda t, y, u, p: {"x": p.rate}, ["x"], params, initial={"x": 0})
+    network = fit(model, wb.Dataset.from_arrays(t, {"x": x}), method=method).params["rate"]
+    ramp = (t**2 / 2 - network.centre * t) / network.spread
+    design, target = np.column_stack([ramp, t]) * network.scale / x.std(), x / x.std()
+    found = np.append(network.weights[0], network.biases[0])
+    # MacKay's rule, iterated by hand to its fixed point.
+    curvatures, penalty = np.linalg.eigvalsh(design.T @ design / 12), 1e-4
+    for _ in range(100):
+        best = np.linalg.solve(design.T @ design / 12 + penalty * np.eye(2), design.T @ target / 12)
+        residual = design @ best - target
+        lag = np.clip(residual[1:] @ residual[:-1] / (residual @ residual), 0, 0.99)
+        determined = (curvatures / (curvatures + penalty)).sum()
+        free = 12 * (1 - lag) / (1 + lag) - determined
+        penalty = determined * np.mean(residual**2) / free / (best @ best)
+    unpenalised = np.linalg.lstsq(design, target)[0]
+    assert np.linalg.norm(found - best) < 0.2 * np.linalg.norm(unpenalised - best)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [
+        diffrax.Tsit5(),
+        diffrax.Kvaerno5(),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (diffrax.Heun(), diffrax.KenCarp4())),
+    ],
+    ids=lambda solver: type(solver).__name__,
+)
+def test_a_diffrax_solver_finds_the_same_rate(solver):
+    result = fit(decay_model(wb.Param(1)), decay_data(), solver=solver)
+    assert result.params["k"] == pytest.approx(2, rel=1e-3)
+    assert "implicit" not in "".join(result.notes)
+
+
+def test_the_solver_is_the_one_that_was_asked_for(monkeypatch):
+    monkeypatch.setattr(step_size, "good_enough", lambda *_: True)  # One step for each sample.
+    result, h = fit(decay_model(wb.Param(1)), decay_data(), solver=diffrax.Euler()), 1.5 / 19
+    assert result.params["k"] == pytest.approx((1 - np.exp(-2 * h)) / h, rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", [diffrax.Tsit5, "rk4", diffrax.SemiImplicitEuler()])
+def test_any_other_solver_is_refused(solver):
+    with pytest.raises(wb.WorkbenchError, match="Runge-Kutta solvers"):
+        fit(decay_model(wb.Param(1)), decay_data(), solver=solver)
+
+
+def ringing_data(series, spacing, seed=0):
+    """A spring of stiffness 4.01 and damping 0.2, sampled unevenly with a gap and blanks."""
+    rng = np.random.default_rng(seed)
+    t = np.cumsum(spacing * rng.uniform(0.8, 1.2, 70) * np.where(np.arange(70) == 40, 9, 1))
+    basis = np.exp(-0.1 * t) * [np.cos(2 * t), np.sin(2 * t)]
+    x = rng.normal(size=(series, 2)) @ basis + 0.02 * rng.normal(size=(series, 70))
+    x[:, 5::11] = np.nan
+    return wb.Dataset.from_arrays(t, {"x": x})
+
+
+def scipy_spring(data):
+    x = data.observed["x"].reshape(len(data), -1)
+    t, x = data.t[:70][~np.isnan(x[0])], x[:, ~np.isnan(x[0])].T
+
+    def residual(p):
+        angle = np.sqrt(p[0] - p[1] ** 2 / 4) * t
+        basis = (np.exp(-p[1] * t / 2) * [np.cos(angle), np.sin(angle)]).T
+        return (basis @ np.linalg.lstsq(basis, x)[0] - x).ravel()
+
+    return dict(zip(SPRING.params, least_squares(residual, [4, 0.2], xtol=1e-14).x, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spacing", "passes_over_samples"), [(0.03, True), (0.5, False)])
+def test_steps_pass_over_samples_only_where_the_error_allows(spacing, passes_over_samples):
+    result = fit(SPRING, data := ringing_data(600, spacing))
+    assert (resolution_of(result).stride > 1) == passes_over_samples
+    assert result.params == pytest.approx(scipy_spring(data), rel=2e-4)
+
+
+def test_data_that_stream_give_the_same_fit(monkeypatch):
+    data = ringing_data(150, 0.1)
+    expected = fit(SPRING, data, validate=data[:3])
+    monkeypatch.setattr(footprint.Passes, "stay_on", lambda *_: False)
+    monkeypatch.setattr(tiles, "STREAMED_TILES", 2)
+    found = fit(SPRING, data, validate=data[:3])
+    assert (found.params, found.held_out) == (expected.params, expected.held_out)
+    assert found.params == pytest.approx(scipy_spring(data), rel=2e-4)
+
+
+@pytest.mark.slow
+def test_uploads_do_not_grow_with_the_series():
+    script = """
+import os, sys, jax, workbench as wb
+from workbench.data import harvester
+def rhs(t, y, u, p):
+    force = u.A * jax.numpy.cos(u.omega * t) + u.B * jax.numpy.sin(u.omega * t)
+    return {"x": y.v, "v": force - harvester.restoring_force(y.x, y.v) + p.g}
+jax.config.update("jax_transfer_guard_host_to_device", "log_explicit")
+def mark(progress):
+    os.write(2, b"" if progress.interim else b"STEP\\n")
+model = wb.UDE(rhs, ["x", "v"], {"g": wb.Neural("x", "v")})
+wb.fit(model, harvester.runs(int(sys.argv[1])), progress=False, callback=mark)
+"""
+    for series in ("2000", "20000"):
+        quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
+        done = subprocess.run(
+            [sys.executable, "-c", script, series], capture_output=True, env=quiet
+        )
+        assert done.returncode == 0, done.stderr[-2000:]
+        uploads = [part.count(b"host-to-device") for part in done.stderr.split(b"STEP")]
+        assert 1 < max(uploads) <= 50
+
+
+def test_a_step_that_runs_out_of_memory_is_taken_again_with_narrower_tiles(monkeypatch):
+    linearised, widths = passes._linearised, []
+
+    def cramped(simulation, *more):
+        widths.append(simulation.objective.lanes)
+        if widths[-1] > 16:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return linearised(simulation, *more)
+
+    monkeypatch.setattr(passes, "_linearised", cramped)
+    assert fit(decay_model(wb.Param(1)), decay_data()).params["k"] == pytest.approx(2, rel=1e-4)
+    assert (widths[0], set(widths[1:])) == (32, {16})
+
+
+@pytest.fixture
+def endless_step_choice(monkeypatch):
+    """The choice of the step goes on, with real passes, until the returned event is set."""
+    check, done = step_size._check, threading.Event()
+
+    def repeated(objective, windows, point, slots):
+        while not done.is_set():
+            objective.problem.cache.clear()
+            passes.simulate(objective, windows, point)
+        return check(objective, windows, point, slots)
+
+    monkeypatch.setattr(step_size, "_check", repeated)
+    yield done
+    done.set()
+
+
+def test_a_long_phase_reports_stops_and_is_saved(endless_step_choice, path):
+    def stop(progress):
+        seen.append((progress.step, progress.interim, progress.activity))
+        raise StopIteration
+
+    seen, call = [], (decay_model(wb.Param(1)), decay_data())
+    stopped = fit(*call, callback=stop, checkpoint=path)
+    assert seen == [(0, True, "choosing the integration step")]
+    assert (stopped.status, stopped.params, len(stopped.history)) == ("stopped", {"k": 1}, 0)
+    assert "stopped after 0 steps" in repr(wb.load(path, like=call[0]))
+    assert stopped.plot().axes
+    endless_step_choice.set()
+    assert fit(*call, checkpoint=path).params == fit(*call).params
+
+
+def test_max_seconds_ends_a_long_phase(endless_step_choice):
+    assert fit(decay_model(wb.Param(1)), decay_data(), max_seconds=0.1).status == "stopped"
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_max_seconds_gives_the_model_so_far(seeds):
+    result = fit(drag_model(), drag_data(), max_seconds=1e-6, seeds=seeds)
+    assert (result.status, len(result.history)) == ("stopped", 1)
+    assert result.params["stiffness"] > 3.5
+    with pytest.raises(wb.WorkbenchError, match="max_seconds must be a positive"):
+        fit(drag_model(), drag_data(), max_seconds=0)
+
+
+def test_a_stopped_fit_does_not_wait_for_a_long_ending(monkeypatch):
+    def endless(*_):
+        while not threading.Event().wait(0.01):
+            background.stop_if_asked()
+
+    monkeypatch.setattr("workbench.ude.fitting.report.result", endless)
+    result = fit(decay_model(wb.Param(1)), decay_data(), max_seconds=1e-6)
+    assert (result.status, result.loss) == ("stopped", result.history["loss"].iloc[-1])
+    assert "may be out of date" in result.notes[-1]
+
+
+@pytest.mark.slow
+def test_chaos_is_not_taken_for_integration_error():
+    def lorenz(t, y, u, p):
+        return {"x": 10 * (y.y - y.x), "y": y.x * (p.rho - y.z) - y.y, "z": y.x * y.y - 8 / 3 * y.z}
+
+    def slope(t, y):
+        return [10 * (y[1] - y[0]), y[0] * (28 - y[2]) - y[1], y[0] * y[1] - 8 / 3 * y[2]]
+
+    t = np.arange(1000) / 50
+    data = wb.Dataset.from_arrays(
+        t, dict(zip("xyz", reference(slope, [[1, 2, 20]], t)[0], strict=True))
+    )
+    result = fit(wb.UDE(lorenz, list("xyz"), {"rho": wb.Param(28)}), data, window=1000, max_steps=1)
+    assert resolution_of(result).parts <= 6
+
+
+@pytest.mark.slow
+def test_auto_fits_a_large_networks_thin_layers_first():
+    params = {"stiffness": wb.Param(3), "drag": wb.Neural("v", width=48, depth=2)}
+    model, seen = wb.UDE(drag_model().rhs, ["x", "v"], params), []
+    result = fit(model, drag_data(), callback=lambda x: seen.append(x))
+    warm = [x for x in seen if "thin layers only" in x.activity][-1]
+    inner = [x.params["drag"].weights[1] for x in (model, warm.model, seen[-1].model)]
+    assert (np.array_equal(inner[0], inner[1]), np.array_equal(inner[1], inner[2])) == (True, False)
+    assert (result.method, result.status) == ("lbfgs", "converged")
+    v = jnp.linspace(-1.2, 1.2, 9)
+    for found in (warm.model, result.model):
+        np.testing.assert_allclose(found.params["drag"](v), -0.5 * v * abs(v), atol=0.04)

@@ -1,0 +1,83 @@
+"""An image before and after deconvolution, with a line profile."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from workbench.plots.figures import new_figure
+from workbench.runtime.errors import WorkbenchError, whole_number
+
+_AXIS_NAMES = {"T": "Time", "Z": "Plane", "C": "Channel"}
+# White stands for this quantile of a channel, so that a few hot pixels do not darken the rest.
+_WHITE, _MOST_SAMPLED = 0.9995, 2**21
+
+
+class Comparison:
+    """Two stacks of one shape. `letters` name their axes, as ImageJ does."""
+
+    def __init__(self, before: np.ndarray, after: np.ndarray, letters: str) -> None:
+        sizes = zip(letters, before.shape, strict=True)
+        self.axes = [(_AXIS_NAMES.get(x, "Frame"), n) for x, n in sizes if x not in "YX" and n > 1]
+        """The name and length of each axis along which there are several planes."""
+        self.middle = tuple(n // 2 if name == "Plane" else 0 for name, n in self.axes)
+        places = [letters.index(x) for x in "YX" if x in letters]
+        self.rows, columns = [1, 1, *(before.shape[axis] for axis in places)][-2:]
+        shape = *(n for _, n in self.axes), self.rows, columns
+        self._stacks = [
+            np.moveaxis(x, places, range(-len(places), 0)).reshape(shape) for x in (before, after)
+        ]
+
+    def draw(self, axes: Any, index: tuple[int, ...], row: int, same_scale: bool = True) -> None:
+        """All planes of a channel have one contrast. With `same_scale`, both stacks share it."""
+        pairs = list(zip(self.axes, index, strict=True))
+        channel = tuple(i if name == "Channel" else slice(None) for (name, _), i in pairs)
+        limits = [_limits(stack[channel]) for stack in self._stacks]
+        if same_scale:
+            limits = [(np.min(limits), np.max(limits))] * 2
+        styles = [("measured", "0.55"), ("deconvolved", "C0")]
+        for ax, stack, (low, high), (title, colour) in zip(
+            axes, self._stacks, limits, styles, strict=False
+        ):
+            pixels, aspect = stack[index].astype(float), "auto" if self.rows == 1 else "equal"
+            picture = ax.imshow(pixels, cmap="gray", vmin=low, vmax=high, aspect=aspect)
+            if ax is axes[1] or not same_scale:
+                ax.figure.colorbar(picture, ax=ax, extend="max", shrink=0.8)
+            ax.axhline(row, color="C1", linewidth=0.6)
+            ax.set_title(title, fontsize=10)
+            ax.set_xlabel(", ".join(f"{name.lower()} {i}" for (name, _), i in pairs))
+            axes[2].plot(pixels[row], color=colour, linewidth=1, label=title)
+        axes[2].set(xlabel=f"x (pixels), on row {row}", ylabel="intensity")
+        axes[2].legend(
+            frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1)
+        )
+
+    def plot(self, plane: Any, row: int | None) -> Figure:
+        """`plane` has an index for each of `axes`, or is one that counts through them all."""
+        sizes, index = [n for _, n in self.axes], self.middle
+        if isinstance(plane, tuple | list):
+            if len(plane) != len(sizes):
+                names = ", ".join(name.lower() for name, _ in self.axes)
+                raise WorkbenchError(f"plane needs the indices ({names}), got {plane!r}.")
+            index = tuple(_position("plane", *pair) for pair in zip(plane, sizes, strict=True))
+        elif plane is not None:
+            flat = _position("plane", plane, math.prod(sizes))
+            index = tuple(map(int, np.unravel_index(flat, sizes)))
+        row = self.rows // 2 if row is None else _position("row", row, self.rows)
+        figure, [axes] = new_figure(1, 3, (3.2, 2.7))
+        self.draw(axes, index, row)
+        return figure
+
+
+def _limits(stack: np.ndarray) -> tuple[float, float]:
+    """The values that are drawn black and white. A stopped run may have left NaN."""
+    step = math.ceil(math.sqrt(stack.size / _MOST_SAMPLED))
+    sample = np.nan_to_num(stack[..., ::step, ::step].astype(float))
+    return min(sample.min(), 0), np.quantile(sample, _WHITE) or sample.max() or 1
+
+
+def _position(name: str, value: int, count: int) -> int:
+    if whole_number(name, value, least=-count) >= count:
+        raise WorkbenchError(f"{name} must be below {count:,}, got {value}.")
+    return value % count

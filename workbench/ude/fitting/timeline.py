@@ -1,0 +1,149 @@
+"""The times that the integrator steps onto, which are called knots, and the inputs between them.
+
+Every sample is a knot. So are `t0`, each event, and each step or kink of an input. A long gap gets
+further knots. Replicates are knots with no time between them, and an event comes just before the
+samples at its time.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from workbench.data.dataset import Dataset
+from workbench.data.interpolation import Curve, evaluate
+from workbench.data.track import FLOAT64_ROUNDING, Track, offsets_of, row_ranges
+from workbench.runtime.errors import DataError, WorkbenchError
+
+Rows = Int[np.ndarray, " row"]
+Lags = Mapping[str, Float[np.ndarray, " series"]]
+"""Or one number for all series."""
+
+
+class Inputs(NamedTuple):
+    pieces: Float[np.ndarray, "knot power"]
+    reading: Float[np.ndarray, " knot"] | None = None
+    """The value at the knot, where that need not be the one with which the next piece starts."""
+    shift: Float[np.ndarray, "knot 2"] | None = None
+    """The step and the slope at the knot. The derivative in a lag is made of these."""
+
+
+class Timeline(NamedTuple):
+    data: Dataset
+    knots: Track
+    knot_of_row: Rows | None
+    """None if the samples are the only knots."""
+    event_knots: Rows
+    amounts: Float[np.ndarray, "event kind"]
+    curves: dict[str, Curve]
+    """The inputs that have a lag or a clock of their own."""
+    lagged: frozenset[str]
+
+    @staticmethod
+    def of(data: Dataset, t0: float | None, lags: Lags, longest: float) -> "Timeline":
+        """No two knots are more than `longest` apart."""
+        samples, start = data.samples, start_times(data, t0)
+        curves = {x: _curve(data, x, lags.get(x, 0)) for x in data.clocks.keys() | lags.keys()}
+        (events, amounts), breaks = _events(data, start), [np.arange(len(data)) + 1j * start]
+        for series, t in ((x.series, x.t) for x in map(Curve.breaks, curves.values())):
+            inside = (start[series] < t) & (t <= data.t[data.offsets[series + 1] - 1])
+            breaks.append((series + 1j * t)[inside])
+
+        knots, places = samples, None
+        if curves or len(events) or (start < data.t[data.offsets[:-1]]).any():
+            # A series and a time make one complex number, which sorts by both.
+            needed = np.concatenate([events, samples.series + 1j * data.t])
+            keys = np.concatenate([np.setdiff1d(np.concatenate(breaks), needed), needed])
+            order = np.argsort(keys, kind="stable")
+            places, keys = np.argsort(order)[-len(needed) :], keys[order]
+            knots = Track(
+                np.searchsorted(keys.real, np.arange(len(data) + 1)), keys.imag, keys.imag
+            )
+        if (intervals := knots.intervals).max() > longest:
+            parts = np.ceil(intervals / longest).clip(min=1).astype(int)
+            t = knots.t.repeat(parts) + row_ranges(0 * parts, parts) * (intervals / parts).repeat(
+                parts
+            )
+            moved = offsets_of(parts)
+            knots = Track(moved[knots.offsets], t, t)
+            places = moved[:-1] if places is None else moved[places]
+        of_events, of_rows = (
+            (np.empty(0, int), None) if places is None else np.split(places, [len(events)])
+        )
+        return Timeline(data, knots, of_rows, of_events, amounts, curves, frozenset(lags))
+
+    def input(self, name: str) -> Inputs:
+        data, knots, at_samples = self.data, self.knots, self.knot_of_row
+        plain = at_samples is None and name not in self.curves
+        if plain and data.interpolation[name] != "next":
+            return Inputs(data.input_pieces(name))
+        curve, series, intervals = (
+            self.curves.get(name) or data.curve(name),
+            knots.series,
+            knots.intervals,
+        )
+        pieces, reading = curve.pieces(series, knots.t, intervals), curve.at(series, knots.t)
+        if name in self.lagged:
+            before = curve.pieces(series, knots.t, 1.0, "left")
+            step = (evaluate(pieces, 0) - evaluate(before, 0)) * (intervals > 0)
+            return Inputs(pieces, reading, np.stack([step, before[:, 1]], axis=1))
+        # On either side of a step, each of the samples at its time has a value of its own.
+        known = np.flatnonzero(~np.isnan(data.inputs[name]))
+        reading[known if at_samples is None else at_samples[known]] = data.inputs[name][known]
+        return Inputs(pieces, reading)
+
+
+def start_times(data: Dataset, t0: float | None) -> Float[np.ndarray, " series"]:
+    first = data.t[data.offsets[:-1]]
+    if t0 is None:
+        return first
+    start = data.samples.snapped(np.arange(len(data)), np.full(len(data), t0))
+    for series in np.flatnonzero(start > first)[:1]:
+        raise DataError(
+            f"t0 = {t0:.12g} is after the first sample of series {data.ids[series]}, at t = "
+            f"{first[series]:.12g}. Set t0 at or before it, or leave out the earlier samples."
+        )
+    if data.trimmed and data.inputs.keys() - data.clocks.keys() and (start < first).any():
+        raise DataError(
+            f"The model starts at t0 = {t0:.12g}, but window() has cut off the inputs from there "
+            "to the first sample. Keep those rows, and blank their measurements with NaN."
+        )
+    return start
+
+
+def _curve(data: Dataset, name: str, lag: np.ndarray | float) -> Curve:
+    if name not in data.inputs:
+        raise WorkbenchError(f"lags names {name!r}, which is a constant. Only an input can lag.")
+    track = data.track(name)
+    t = track.t + np.broadcast_to(lag, len(data))[track.series]
+    return Curve(track._replace(t=data.samples.snapped(track.series, t)), data.interpolation[name])
+
+
+def _events(data: Dataset, start: np.ndarray) -> tuple[np.ndarray, Float[np.ndarray, "event kind"]]:
+    """Each distinct event as `series + 1j × time`, and its total amounts."""
+    tracks = [data.events[name] for name in sorted(data.events)]
+    if not any(len(track.t) for track in tracks):
+        return np.empty(0, complex), np.empty((0, len(tracks)))
+    series, t, amount = (
+        np.concatenate([getattr(track, part) for track in tracks])
+        for part in ("series", "t", "values")
+    )
+    kind = np.arange(len(tracks)).repeat([len(track.t) for track in tracks])
+    t = Track(np.arange(len(data) + 1), start, start).snapped(series, t)
+    t = data.samples.snapped(series, t)
+    for early in np.flatnonzero((t < start[series]) & (not data.trimmed))[:1]:
+        raise DataError(
+            f"Event {sorted(data.events)[kind[early]]!r} at t = {t[early]:.12g} lies outside "
+            f"series {data.ids[series[early]]}, which starts at {start[series[early]]:.12g}. Give "
+            "the model a t0 at or before the event, or check its time."
+        )
+    order = np.lexsort((t, series))
+    series, t, kind, amount = (
+        x[order][(t >= start[series])[order]] for x in (series, t, kind, amount)
+    )
+    new = np.diff(t, prepend=-np.inf) > FLOAT64_ROUNDING * np.abs(t)
+    new |= np.diff(series, prepend=-1) > 0
+    amounts = np.zeros((new.sum(), len(tracks)))
+    np.add.at(amounts, (np.cumsum(new) - 1, kind), amount)
+    return (series + 1j * t)[new], amounts

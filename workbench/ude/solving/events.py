@@ -1,0 +1,83 @@
+"""The events of `solve`: their checks, and one member's in order."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from workbench.runtime.errors import DataError
+from workbench.runtime.tracers import is_traced
+from workbench.ude.solving.batch import Batch, Events, Rounding, visible, without_derivative
+
+_FIXED_TIMES = (
+    "The times of an event cannot be differentiated: the solver would see no effect. Give the "
+    "dose as a short pulse of an input, and differentiate that input's lag."
+)
+
+
+def gather_events(batch: Batch, events: dict[str, Any], t: Any, rounding: Rounding) -> Events:
+    """Merge all kinds of event into one list, padded so that it is never empty."""
+    if (seen := visible(t)) is not None and (seen[:, -1] < seen[:, 0]).any():
+        raise DataError("With events, t must run forward, since a jump cannot be undone.")
+    xp: Any = jnp if is_traced((events, t)) else np
+    kinds = [_of_one_kind(batch, name, pair, t, rounding) for name, pair in events.items()]
+    times = [elapsed for elapsed, _ in kinds] + [np.full((1, 1), np.inf)]
+    amounts = [x[..., None] * row for (_, x), row in zip(kinds, np.eye(len(kinds)), strict=True)]
+    amounts += [np.zeros((1, 1, len(kinds)))]
+
+    def joined(parts: list[Any]) -> Any:
+        series = max(map(len, parts))
+        return xp.concatenate([xp.broadcast_to(x, (series, *x.shape[1:])) for x in parts], axis=1)
+
+    return Events(joined(times), joined(amounts))
+
+
+def _of_one_kind(batch: Batch, name: str, pair: Any, t: Any, rounding: Rounding) -> tuple[Any, Any]:
+    if isinstance(pair, tuple | list):  # One event may be given as two numbers.
+        pair = [[x] if np.isscalar(x) or getattr(x, "shape", None) == () else x for x in pair]
+    (times, _), given = batch.pair(pair, f"event {name!r}", "amounts", blanks=True)
+    xp: Any = jnp if is_traced(given.array) else np
+    amounts = xp.where(given.given & ~xp.isnan(given.array), given.array, 0)
+    elapsed = without_derivative(times, _FIXED_TIMES) - t[:, :1]
+    if (seen := visible(amounts)) is not None and not is_traced((elapsed, t)):
+        _check_span(name, elapsed, seen, t, rounding)
+    if not is_traced((elapsed, amounts)):  # Then no step need end on a blank.
+        elapsed = np.where(amounts == 0, np.inf, elapsed)
+    return elapsed, amounts
+
+
+def _check_span(name: str, elapsed: Any, amounts: np.ndarray, t: Any, rounding: Rounding) -> None:
+    if np.isinf(amounts).any():
+        raise DataError(f"Event {name!r} has an infinite amount. For no event, give 0 or NaN.")
+    slack = rounding.at(elapsed.T).T
+    inside = np.isfinite(elapsed) & (elapsed >= -slack) & (elapsed <= t[:, -1:] - t[:, :1] + slack)
+    outside, times, first, last = np.broadcast_arrays(
+        (amounts != 0) & ~inside, elapsed + t[:, :1], t[:, :1], t[:, -1:]
+    )
+    for place in map(tuple, np.argwhere(outside)[:1]):
+        raise DataError(
+            f"Event {name!r} at t = {times[place]:.12g} lies outside series {place[0]}, which runs "
+            f"from {first[place]:.12g} to {last[place]:.12g}. Extend t, or set the amount to 0."
+        )
+
+
+class Schedule(eqx.Module):
+    """One member's events in order, with those at one time added up. The last is at infinity."""
+
+    times: jax.Array
+    amounts: jax.Array
+    sound: jax.Array
+    """False if an event lies outside the times, which could not be checked if they were traced."""
+
+    def __init__(self, events: Events, rounding: Rounding, elapsed: jax.Array) -> None:
+        elapsed = jax.lax.stop_gradient(elapsed)
+        times = rounding.snapped(events.times, elapsed)
+        inside = (times >= 0) & (times <= elapsed[-1])
+        self.sound = jnp.all(inside[:, None] | (events.amounts == 0))
+        order = jnp.argsort(times := jnp.where(inside, times, jnp.inf))
+        times, amounts = times[order], jnp.where(inside[:, None], events.amounts, 0)[order]
+        group = jnp.cumsum(jnp.diff(times, prepend=times[:1]) > rounding.at(times))
+        self.times = jax.ops.segment_min(times, group, len(times))
+        self.amounts = jax.ops.segment_sum(amounts, group, len(times))
