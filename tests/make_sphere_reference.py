@@ -47,21 +47,26 @@ def total(degrees, t):
     return {"degrees": degrees, "t": t, "derivatives": values}
 
 
-reference = {
-    "sums": [total(list(range(1, 65)), 1.5), total([isqrt(i) for i in range(64)], 1.5)],
-    "entries": [
-        entry([(0, 0)] * 4, 1.5),
-        entry([(1, 0), (0, 0), (0, 0), (0, 0)], 1.5),
-        entry([(7, 0)] * 4, 1.5),
-        entry([(64, 0)] * 4, 1.5),
-        entry([(64, 0), (63, 0), (2, 0), (1, 0)], -3.0),
-        entry([(3, 0), (2, 0), (5, 0), (1, 0)], 40.0),
-        entry([(1, 1), (1, 1), (0, 0), (0, 0)], 1.5),
-        entry([(1, 1), (1, -1), (0, 0), (0, 0)], 1.5),
-        entry([(7, 3), (4, -2), (5, 5), (6, -4)], 1.5, conjugate=(2, 3)),
-        entry([(2, 1), (3, -2), (3, 1)], 0.0),
-        entry([(200, 150), (201, 150)], 2.0, conjugate=(1,)),
-    ],
-}
-lines = [f' "{k}": [\n  ' + ",\n  ".join(map(json.dumps, v)) + "\n ]" for k, v in reference.items()]
-Path(__file__).with_name("sphere_reference.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+if __name__ == "__main__":  # pytest imports this file too, in search of doctests.
+    reference = {
+        "sums": [total(list(range(1, 65)), 1.5), total([isqrt(i) for i in range(64)], 1.5)],
+        "entries": [
+            entry([(0, 0)] * 4, 1.5),
+            entry([(1, 0), (0, 0), (0, 0), (0, 0)], 1.5),
+            entry([(7, 0)] * 4, 1.5),
+            entry([(64, 0)] * 4, 1.5),
+            entry([(64, 0), (63, 0), (2, 0), (1, 0)], -3.0),
+            entry([(3, 0), (2, 0), (5, 0), (1, 0)], 40.0),
+            entry([(1, 1), (1, 1), (0, 0), (0, 0)], 1.5),
+            entry([(1, 1), (1, -1), (0, 0), (0, 0)], 1.5),
+            entry([(7, 3), (4, -2), (5, 5), (6, -4)], 1.5, conjugate=(2, 3)),
+            entry([(2, 1), (3, -2), (3, 1)], 0.0),
+            entry([(200, 150), (201, 150)], 2.0, conjugate=(1,)),
+        ],
+    }
+    lines = [
+        f' "{k}": [\n  ' + ",\n  ".join(map(json.dumps, v)) + "\n ]" for k, v in reference.items()
+    ]
+    Path(__file__).with_name("sphere_reference.json").write_text(
+        "{\n" + ",\n".join(lines) + "\n}\n"
+    )

@@ -126,6 +126,23 @@ def test_every_method_matches_a_plain_sum(weight, legs, conjugate, real, is_real
         assert_allclose(tiled, exact, atol=1e-12)
 
 
+@pytest.mark.slow
+def test_each_leg_may_have_its_own_harmonics():
+    legs, weight = ([1, 4], [0, 1, 2, 3, 5], [2]), tilted(1.3)
+    exact = plain_tensor(weight, 3, [1], False)[np.ix_(*legs)]
+    kernel = Kernel([L[leg] for leg in legs], [M[leg] for leg in legs], conjugate=[1])
+    assert kernel.shape == (2, 5, 1)
+    assert_allclose(kernel.tensor(weight), exact, atol=1e-13)
+    assert_allclose(kernel.entries(weight, [-1, 3, 0]), exact[-1, 3, 0])
+    assert_allclose(kernel.contract(weight, [2, 3], None, [1]), [2, 3] @ exact[..., 0], atol=1e-13)
+    tiled = np.full_like(exact, np.nan)
+    for index, block in kernel.blocks(weight, side=4):
+        tiled[index] = block
+    assert_allclose(tiled, exact, atol=1e-13)
+    no_modulus = Kernel([L[3], L[[1]]], [M[3], M[1]], conjugate=[1]).sum(weight)
+    assert_allclose(no_modulus, plain_tensor(weight, 2, [1], False)[3, 1])
+
+
 def test_a_sum_of_squared_moduli_is_real_and_complex_vectors_are_not_conjugated():
     kernel, exact = Kernel(L, M, legs=2, conjugate=[1]), plain_tensor(tilted(1), 2, [1], False)
     total = kernel.sum(tilted(1))
@@ -233,6 +250,16 @@ def test_blocks_follow_the_budget():
         (lambda: Kernel([1, 2], [0, 1, 1]), "one for each l"),
         (lambda: Kernel(first(4)), "at least 0"),
         (lambda: Kernel([]), "one or more harmonics"),
+        (lambda: Kernel([[1], [1, 2]], legs=3), "legs must be 2"),
+        (lambda: Kernel([[1], [1, 2]], [0, 0, 0]), "an item for each leg"),
+        (lambda: Kernel([[1], []]), "one or more harmonics"),
+        (lambda: Kernel([[1, 2], [1]]).entries(field(1), [1, 1]), r"\(2, 1\) harmonics.*got 1"),
+        (lambda: Kernel([1]).sum(field(1), phi_edges=[90]), "azimuths between"),
+        (lambda: Kernel([1]).sum(np.ones(3)), r"2-D map.*shape \(3,\)"),
+        (lambda: Kernel([1]).sum(np.ma.masked_equal([[0, 1]], 0)), "masked pixels"),
+        (lambda: Kernel([1]).sum([[1, np.nan]]), "map is NaN"),
+        (lambda: Kernel([1]).sum([[1, 2]], edges=[1]), "2 borders.*It has 1"),
+        (lambda: Kernel([1]).sum([[1, 2]], phi_edges=[2, 1, 0]), "rising order"),
         (lambda: Kernel([1], legs=0), "legs must be"),
         (lambda: Kernel([1], conjugate=[4]), "from 0 to 3"),
         (lambda: Kernel([1], conjugate=[True, False]), "from 0 to 3"),

@@ -193,3 +193,73 @@ def test_float32_works_and_says_when_it_is_the_limit():
             mean().sum(lambda theta: 2e4 * jnp.cos(theta), log=True)
         with pytest.raises(WorkbenchError, match="overflows float32"):
             mean().sum(field(100))
+
+
+L, M = np.array([0, 1, 3, 4]), np.array([0, 1, -2, 3])
+
+
+def patch(south, west, east):
+    return lambda theta, phi: (theta < south) & ((phi - west) % (2 * np.pi) < east - west)
+
+
+def over_a_patch(north, south, west, east):
+    """∫ conj(Y_i) Y_j dΩ, by SciPy."""
+    x, w = special.roots_legendre(40)
+    theta, phi = north + (south - north) * (x + 1) / 2, west + (east - west) * (x + 1) / 2
+    table = special.sph_harm_y(L[:, None, None], M[:, None, None], theta[:, None], phi)
+    solid = np.outer(w * np.sin(theta), w) * (south - north) * (east - west) / 4
+    return np.einsum("iab,jab,ab->ij", table.conj(), table, solid)
+
+
+def test_a_patch_over_the_pole_and_the_meridian_is_exact():
+    kernel = Kernel(L, M, legs=2, conjugate=[0])
+    found = kernel.tensor(patch(1.1, -0.4, 1.7), edges=[1.1], phi_edges=[-0.4, 1.7])
+    assert_allclose(found, over_a_patch(0, 1.1, -0.4, 1.7), atol=1e-14)
+    with pytest.raises(WorkbenchError, match=r"nodes in phi do not resolve.*phi_edges"):
+        mean(nodes=(30, 20)).sum(patch(1.1, -0.4, 1.7), edges=[1.1], phi_edges=[-0.4, 1.70001])
+
+
+@pytest.mark.slow
+def test_the_edges_of_a_patch_have_derivatives_if_they_are_declared():
+    def moment(angles, declared=None):
+        """Of x² over the patch, which starts where phi wraps round."""
+        south, *sides = angles if declared is None else declared
+        kernel = Kernel([1], [1], legs=2, real=True, nodes=(16, 24))
+        return kernel.sum(patch(*angles), edges=[south], phi_edges=sides)
+
+    def exact(angles):
+        c, (west, east) = jnp.cos(angles[0]), angles[1:] / 2 + jnp.sin(2 * angles[1:]) / 4
+        return (2 - 3 * c + c**3) * (east - west) / (4 * np.pi)
+
+    angles = np.array([1.1, 0, 1.7])
+    found, expected = (compiled(jax.jacfwd(jax.value_and_grad(f)), angles) for f in (moment, exact))
+    assert_allclose(np.vstack(found), np.vstack(expected), atol=1e-12)
+    with pytest.raises(WorkbenchError, match=r"jump that moves.*phi_edges"):
+        jax.grad(lambda east: moment([1.1, 0, east], angles))(1.7)
+
+
+def test_a_map_of_pixels_is_exact():
+    kernel = Kernel(L, M, legs=2, conjugate=[0])
+    pixels = np.random.default_rng(0).normal(size=(3, 5))
+
+    def exact(pixels, theta, phi):
+        each = np.ndenumerate(pixels)
+        return sum(x * over_a_patch(*theta[i : i + 2], *phi[j : j + 2]) for (i, j), x in each)
+
+    whole = np.linspace(0, np.pi, 4), np.linspace(0, 2 * np.pi, 6)
+    assert_allclose(kernel.tensor(pixels), exact(pixels, *whole), atol=1e-14)
+    theta, phi = [0.2, 0.3, 1, 2], np.linspace(-1, 2, 6)
+    value, log_scale = kernel.tensor(pixels + 900, log=True, edges=theta, phi_edges=phi)
+    expected = exact(np.exp(pixels), theta, phi)
+    assert_allclose(value * np.exp(log_scale - 900), expected, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_map_has_derivatives_in_its_pixels_and_borders():
+    def total(arrays):
+        return mean().sum(arrays[0], edges=arrays[1])
+
+    theta = np.array([0.2, 1, 2.5])
+    by_pixel, by_border = jax.jit(jax.grad(total))((np.array([[1.0, 1], [3, 3]]), theta))
+    assert_allclose(by_pixel.T, [-np.diff(np.cos(theta)) / 4] * 2)
+    assert_allclose(by_border, np.sin(theta) * [-1, -2, 3] / 2)

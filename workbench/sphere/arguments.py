@@ -17,11 +17,30 @@ from workbench.runtime.errors import (
     whole_number,
 )
 from workbench.runtime.tracers import is_traced
+from workbench.sphere.grid import Angles
 from workbench.sphere.harmonics import checked_indices
+from workbench.sphere.host import known, namespace
 from workbench.sphere.rules import RULES, Rule
 
 
-def harmonics(l: Any, m: Any) -> tuple[np.ndarray, np.ndarray]:
+def harmonics(l: Any, m: Any, legs: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The degrees and orders of each leg."""
+    if not is_nested(l):
+        return [_one_leg(l, m)] * (4 if legs is None else whole_number("legs", legs))
+    orders = list(m) if np.iterable(m) else [m] * len(l)
+    if len(orders) != len(l) or (legs is not None and whole_number("legs", legs) != len(l)):
+        raise WorkbenchError(
+            f"l lists the degrees of {len(l)} legs. m must then be one number or have an item for "
+            f"each leg, and legs must be {len(l)} or left out; got m={m!r} and legs={legs!r}."
+        )
+    return list(map(_one_leg, l, orders))
+
+
+def is_nested(l: Any) -> bool:
+    return any(map(np.iterable, l)) if isinstance(l, list | tuple) else getattr(l, "ndim", 1) > 1
+
+
+def _one_leg(l: Any, m: Any) -> tuple[np.ndarray, np.ndarray]:
     degrees, orders = np.broadcast_arrays(*map(np.atleast_1d, checked_indices(l, m)))
     if degrees.ndim > 1 or not degrees.size:
         raise WorkbenchError(
@@ -60,6 +79,22 @@ def tolerance(value: Any) -> float | None:
     return value if value is None or value == math.inf else positive_number("tolerance", value)
 
 
+def edges(theta: Any, phi: Any) -> Angles:
+    def checked(name: str, given: Any, low: float, high: float, meaning: str) -> Any:
+        try:
+            angles = namespace(given).asarray(given, float).ravel()
+        except (TypeError, ValueError):
+            angles = np.array([np.nan])
+        if known(~((angles >= np.float32(low)) & (angles <= np.float32(high))).all()):
+            raise WorkbenchError(f"{name} must be {meaning}, got {given!r}.")
+        return angles
+
+    return Angles(
+        checked("edges", theta, 0, np.pi, "polar angles between 0 and pi").clip(0, np.pi),
+        checked("phi_edges", phi, -2 * np.pi, 4 * np.pi, "azimuths between -2 pi and 4 pi"),
+    )
+
+
 def vectors(given: Sequence[Any], shape: tuple[int, ...]) -> list[jax.Array | None]:
     if len(given) != len(shape):
         raise WorkbenchError(
@@ -70,17 +105,17 @@ def vectors(given: Sequence[Any], shape: tuple[int, ...]) -> list[jax.Array | No
         x if x is None else _array(f"The vector for leg {leg}", x) for leg, x in enumerate(given)
     ]
     for leg, array in enumerate(arrays):
-        if array is not None and array.shape != shape[:1]:
+        if array is not None and array.shape != (shape[leg],):
             raise WorkbenchError(
                 f"The vector for leg {leg} has the shape {array.shape}, and needs one number for "
-                f"each of the {shape[0]:,} harmonics. For several vectors, use jax.vmap."
+                f"each of the {shape[leg]:,} harmonics. For several vectors, use jax.vmap."
             )
     return arrays
 
 
 def indices(given: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    """Also gives whether any is out of range, which for traced ones is not yet known."""
-    legs, count = len(shape), shape[0]
+    """Check indices. Also return whether any is out of range, which may be a traced value."""
+    legs, count = len(shape), np.array(shape, np.int32)
     traced = is_traced(given)
     array = _array("indices", given, jnp if traced else np)
     array = array if array.size else np.zeros((0, legs), int)
@@ -92,19 +127,19 @@ def indices(given: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
         )
     outside = (array >= count) | ((array < -count) if array.dtype.kind == "i" else False)
     if not traced and outside.any():
-        raise WorkbenchError(f"{_positions_needed(count)}, got {array[outside][0]}.")
+        raise WorkbenchError(f"{_positions_needed(shape)}, got {array[outside][0]}.")
     return array.astype(np.int32) % count, outside.any()
 
 
-def unless_outside(entries: jax.Array, outside: Any, count: int) -> jax.Array:
-    """The check hangs on the result, since XLA drops one on a value that it finds no use for."""
+def unless_outside(entries: jax.Array, outside: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Attach the range check to the result, since XLA drops a check on an unused value."""
     if not is_traced(outside):
         return entries
-    return eqx.error_if(entries, outside, f"{_positions_needed(count)}.", on_error="raise")
+    return eqx.error_if(entries, outside, f"{_positions_needed(shape)}.", on_error="raise")
 
 
-def _positions_needed(count: int) -> str:
-    return f"indices must be positions in the list of {count:,} harmonics, counted from 0"
+def _positions_needed(shape: tuple[int, ...]) -> str:
+    return f"indices must be positions in the lists of {shape} harmonics, counted from 0"
 
 
 def _array(name: str, value: Any, library: Any = jnp) -> Any:

@@ -1,4 +1,4 @@
-"""What each way of summing over the nodes needs of memory."""
+"""Memory estimates for each way of summing over the nodes."""
 
 import math
 from typing import NamedTuple
@@ -8,18 +8,18 @@ from workbench.runtime.reservation import Load
 from workbench.sphere.products import Product
 
 
-class Footprint(NamedTuple):
-    """Its methods count real numbers, which `bytes` then converts."""
+class KernelFootprint(NamedTuple):
+    """Its methods count real numbers, which `bytes` converts to bytes."""
 
     product: Product
     nodes: int
     azimuths: int
     parts: int
-    """Of each entry: 2 if it is complex."""
+    """Real numbers per entry: 2 if it is complex."""
 
     @property
     def turns(self) -> int:
-        """The azimuths at which the harmonics are sampled."""
+        """The number of azimuths at which the harmonics are sampled."""
         return self.azimuths if self.azimuths > 1 else self.product.winding + 1
 
     def bytes(self, numbers: float, load: Load) -> float:
@@ -30,15 +30,16 @@ class Footprint(NamedTuple):
         copies = load.members * 1.75**load.derivatives
         return working_dtype().itemsize * copies * (numbers + tables)
 
-    def dense(self, side: int, share: bool, rows_at_once: int = 1) -> float:
-        basis, legs = self.product.basis, len(self.product.conjugated)
-        halves = (legs + 1) // 2, legs // 2
-        rows, columns = polar = turns = [side**count for count in halves]
+    def dense(self, shape: tuple[int, ...], share: bool, rows_at_once: int = 1) -> float:
+        basis, middle = self.product.basis, (len(shape) + 1) // 2
+        halves = shape[:middle], shape[middle:]
+        rows, columns = polar = turns = [math.prod(half) for half in halves]
         if share:
-            polar = [math.comb(basis.polar_rows + count - 1, count) for count in halves]
-            turns = [len(basis.ms) ** count for count in halves]
+            sizes = [(math.prod(half), len(half)) for half in halves]
+            polar = [min(size, math.comb(basis.polar_rows + n - 1, n)) for size, n in sizes]
+            turns = [min(size, len(basis.ms) ** n) for size, n in sizes]
         factors = self.nodes * (2 * polar[0] + polar[1]) + 2 * self.turns * sum(turns)
-        indices = 2 * legs * (rows + columns)
+        indices = 2 * len(shape) * (rows + columns)
         if self.product.separates(self.azimuths):
             work: float = self.parts * math.prod(polar) + 3 * math.prod(turns)
         else:
@@ -49,10 +50,10 @@ class Footprint(NamedTuple):
         return 2 * self.nodes * (columns + turns) + 2 * self.turns * turns
 
     def entries(self, count: int, at_once: int) -> float:
-        legs = len(self.product.conjugated)
+        legs = len(self.product.legs)
         return count * (2 * self.parts + legs) + at_once * legs * (self.nodes + 2 * self.turns)
 
     def fields(self) -> float:
-        legs, basis = len(self.product.conjugated), self.product.basis
-        terms = self.parts * self.nodes * (2 * len(basis.polar_row) + legs * len(basis.ms))
+        legs, basis = len(self.product.legs), self.product.basis
+        terms = self.parts * self.nodes * (2 * max(self.product.shape) + legs * len(basis.ms))
         return terms + (1 if basis.real else 2) * (legs + 1) * self.nodes * self.turns

@@ -77,7 +77,7 @@ class Basis(eqx.Module):
         self.real = real or not m.any()
 
     def polar(self, theta: jax.Array) -> jax.Array:
-        # Or XLA folds all that follows from constants, which is far slower than running it.
+        # Otherwise XLA constant-folds what follows, which is far slower than running it.
         theta = jax.lax.optimization_barrier(theta)
         return polar_table(self.polar_rows, theta, self.rows, self.orders)
 

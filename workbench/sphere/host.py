@@ -7,24 +7,23 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.runtime.tracers import is_traced
+from workbench.runtime.tracers import any_member, is_traced
 
 
 def known(condition: Any) -> bool | None:
-    """Whether it holds, for any member under `vmap`. None in code that is being compiled."""
+    """Whether `condition` holds, for any member under `vmap`. None if it is being compiled."""
     try:
-        return bool(eqxi.unvmap_any(condition) if is_traced(condition) else condition)
+        return bool(any_member(condition) if is_traced(condition) else condition)
     except jax.errors.ConcretizationTypeError:
         return None
 
 
 def frozen(tree: Any) -> Any:
-    """Without derivatives, which leaves plain numbers unless JAX is compiling or batching."""
+    """Stop the gradient, which leaves concrete arrays unless JAX is compiling or batching."""
     return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
@@ -41,6 +40,6 @@ def host_or_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
         if is_traced(arrays):
             return compiled(self, *arrays)
         with np.errstate(all="ignore"):
-            return method(self, *map(np.asarray, arrays))
+            return method(self, *jax.tree.map(np.asarray, arrays))
 
     return call

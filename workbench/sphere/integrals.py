@@ -1,21 +1,23 @@
 """Carry out a kernel's methods on chosen nodes, in pieces that fit the memory budget."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from workbench.runtime.devices import working_dtype
 from workbench.runtime.display import byte_size
-from workbench.runtime.memory import Budget
+from workbench.runtime.memory import Budget, narrowing
 from workbench.runtime.reservation import Load, reserve
+from workbench.runtime.tracers import is_traced
 from workbench.sphere import products
-from workbench.sphere.footprint import Footprint
+from workbench.sphere.footprint import KernelFootprint
 from workbench.sphere.grid import even_azimuths
 from workbench.sphere.products import Product
 from workbench.sphere.quadrature import Quadrature
@@ -29,9 +31,9 @@ _FIRST_DERIVATIVE = Load(derivatives=1)
 
 
 def require_entries(shape: tuple[int, ...], budget: Budget) -> None:
-    """Refuse a hopeless tensor before any work on its weight."""
+    """Refuse at once a tensor whose entries alone cannot fit. The full check comes later."""
     size = working_dtype().itemsize * math.prod(shape)
-    if size > budget.size:
+    if not budget.unlimited.fits(size) and not budget.fits(size):
         budget.require(size, f"A dense tensor of {_entries(shape)}", _WITHOUT_TENSOR)
 
 
@@ -43,93 +45,105 @@ class Integrals(NamedTuple):
     """Set where the entries are real although the weights are not."""
 
     def tensor(self) -> jax.Array:
-        everything = [np.arange(self._harmonics)] * self._legs
-        return self._dense(everything, True, "tensor", _WITHOUT_TENSOR)
+        return self._dense(True, self.product.shape, "tensor", _WITHOUT_TENSOR)
 
-    def block_side(self) -> int:
-        def needed(side: int) -> float:  # The caller still holds the block before.
-            return self._footprint.bytes(self._footprint.dense(side, False), _FIRST_DERIVATIVE)
+    def blocks(self, side: int | None) -> Iterator[tuple[tuple[slice, ...], jax.Array]]:
+        product, footprint = self.product, self.footprint
 
-        most = min(self._harmonics, round(_BLOCK_ENTRIES ** (1 / self._legs)))
-        return self.budget.chunk(needed, most, "A block of one entry", _FEWER)
+        def shape(side: int) -> tuple[int, ...]:
+            return tuple(min(side, count) for count in product.shape)
 
-    def blocks(self, side: int) -> Iterator[tuple[tuple[slice, ...], jax.Array]]:
-        count = self._harmonics
-        pieces = [slice(start, min(start + side, count)) for start in range(0, count, side)]
-        for index in itertools.product(pieces, repeat=self._legs):
-            positions = [np.arange(piece.start, piece.stop) for piece in index]
-            yield index, self._dense(positions, False, "block", "Use a smaller side.")
+        def needed(side: int) -> float:  # The caller still holds the last block.
+            return footprint.bytes(footprint.dense(shape(side), False), _FIRST_DERIVATIVE)
+
+        fix = "Use a smaller side." if side else _FEWER
+        widest = min(max(product.shape), side or round(_BLOCK_ENTRIES ** (1 / len(product.legs))))
+        side = side or self.budget.widest(needed, widest)
+        pieces = ([slice(i, min(i + side, n)) for i in range(0, n, side)] for n in product.shape)
+        for index in itertools.product(*pieces):
+            legs = tuple(leg[piece] for leg, piece in zip(product.legs, index, strict=True))
+            block = self._replace(product=dataclasses.replace(product, legs=legs))
+            yield index, block._dense(False, shape(widest), "block", fix)
 
     def entries(self, indices: jax.Array) -> jax.Array:
-        footprint, count = self._footprint, math.prod(indices.shape[:-1])
-        what = f"Finding {count:,} entries"
-        at_once = self.budget.chunk(
-            lambda size: footprint.bytes(footprint.entries(count, size), _FIRST_DERIVATIVE),
-            min(count, _NUMBERS_AT_ONCE // int(footprint.entries(0, 1))),
-            what,
-            "Ask for fewer at a time.",
-        )
-        arrays = self._reserved(footprint.entries(count, at_once), what, "Ask for fewer at a time.")
-        flat = products.entries(self.product, *arrays, indices.reshape(count, self._legs), at_once)
-        return flat.reshape(indices.shape[:-1])
+        footprint, count = self.footprint, math.prod(indices.shape[:-1])
+        what, fix = f"Finding {count:,} entries", "Ask for fewer at a time."
+        numbers = partial(footprint.entries, count)
+        most = max(min(count, _NUMBERS_AT_ONCE // int(footprint.entries(0, 1))), 1)
+        at_once = self._widest(numbers, most)
+        arrays = self._reserved(numbers(at_once), numbers(most), what, fix)
+        flat = indices.reshape(count, len(self.product.legs))
+        work = partial(products.entries, self.product, *arrays, flat)
+        return narrowing(work, at_once, what, fix).reshape(indices.shape[:-1])
 
     def sum(self) -> jax.Array:
-        total = self.contract([np.ones(self._harmonics)] * self._legs)
-        is_modulus = 2 * sum(self.product.conjugated) == self._legs
-        return total.real if is_modulus and jnp.isrealobj(self.nodes.weights) else total
+        total = self.contract([np.ones(count) for count in self.product.shape])
+        real = self.product.is_modulus and jnp.isrealobj(self.nodes.weights)
+        return total.real if real else total
 
     def contract(self, vectors: Sequence[Any]) -> jax.Array:
-        real = self._footprint.parts == 1 and not any(map(jnp.iscomplexobj, vectors))
-        numbers = self._footprint._replace(parts=1 if real else 2).fields()
-        weights = products.absorb(
-            self.product, *self._reserved(numbers, "Contracting", _FEWER), vectors
+        real = self.footprint.parts == 1 and not any(map(jnp.iscomplexobj, vectors))
+        numbers = self.footprint._replace(parts=1 if real else 2).fields()
+        rest = [leg for leg, vector in enumerate(vectors) if vector is None]
+        # What the open legs need is known only once the others are absorbed.
+        arrays = self._reserved(numbers, math.inf if rest else numbers, "Contracting", _FEWER)
+        weights = narrowing(
+            lambda _: products.absorb(self.product, *arrays, vectors), 1, "Contracting", _FEWER
         )
-        pairs = zip(vectors, self.product.conjugated, strict=True)
-        if not (rest := tuple(conjugated for vector, conjugated in pairs if vector is None)):
+        if not rest:
             return weights.sum().real if real else weights.sum()
-        phi = even_azimuths(weights.shape[1])
-        nodes = eqx.tree_at(lambda q: (q.phi, q.weights), self.nodes, (phi, weights))
-        product = Product(self.product.basis, rest, self.product.winding)
+        phi = self.nodes.phi if len(self.nodes.phi) > 1 else even_azimuths(weights.shape[1])
+        nodes = dataclasses.replace(self.nodes, phi=phi, weights=weights)
+        legs = tuple(self.product.legs[leg] for leg in rest)
+        conjugated = tuple(self.product.conjugated[leg] for leg in rest)
+        product = dataclasses.replace(self.product, legs=legs, conjugated=conjugated)
         return Integrals(product, nodes, self.budget, real).tensor()
 
     @property
-    def _legs(self) -> int:
-        return len(self.product.conjugated)
-
-    @property
-    def _harmonics(self) -> int:
-        return len(self.product.basis.polar_row)
-
-    @property
-    def _footprint(self) -> Footprint:
+    def footprint(self) -> KernelFootprint:
         nodes, azimuths = self.nodes.weights.shape
         real = jnp.isrealobj(self.nodes.weights) and (azimuths == 1 or self.product.basis.real)
-        return Footprint(self.product, nodes, azimuths, 1 if real or self.real else 2)
+        return KernelFootprint(self.product, nodes, azimuths, 1 if real or self.real else 2)
 
-    def _dense(self, positions: list[np.ndarray], share: bool, name: str, fix: str) -> jax.Array:
-        footprint, shape = self._footprint, tuple(map(len, positions))
+    def _dense(self, share: bool, widest: tuple[int, ...], name: str, fix: str) -> jax.Array:
+        """`widest` is the shape that the result would have without a memory limit."""
+        footprint, shape = self.footprint, self.product.shape
+        require_entries(shape, self.budget)
         size = byte_size(working_dtype().itemsize * footprint.parts * math.prod(shape))
-        what, at_once = f"Making a dense {name} of {_entries(shape)} ({size})", 1
-        if not self.product.separates(footprint.azimuths):
-            columns = math.prod(shape[(self._legs + 1) // 2 :])
-            at_once = self.budget.chunk(
-                lambda rows: footprint.bytes(footprint.dense(max(shape), share, rows), Load()),
-                min(
-                    math.prod(shape) // columns, _NUMBERS_AT_ONCE // int(footprint.row(columns, 1))
-                ),
-                what,
-                fix,
-            )
-        arrays = self._reserved(footprint.dense(max(shape), share, at_once), what, fix)
-        halves = products.halves(self.product.basis, positions, share)
-        return products.dense(self.product, *arrays, halves, shape, at_once, self.real)
+        what = f"Making a dense {name} of {_entries(shape)} ({size})"
+        numbers = partial(footprint.dense, shape, share)
+        at_once = self._widest(numbers, self._most_rows(shape))
+        ample = footprint.dense(widest, share, self._most_rows(widest))
+        arrays = self._reserved(numbers(at_once), ample, what, fix)
+        halves = products.halves(self.product, share)
+        work = partial(products.dense, self.product, *arrays, halves, real=self.real)
+        return narrowing(work, at_once, what, fix)
 
-    def _reserved(self, numbers: float, what: str, fix: str) -> tuple[Any, Any, jax.Array]:
-        """The angles and weights, once the budget allows the work on them."""
-        footprint, budget = self._footprint, self.budget
+    def _most_rows(self, shape: tuple[int, ...]) -> int:
+        footprint, columns = self.footprint, math.prod(shape[(len(shape) + 1) // 2 :])
+        if self.product.separates(footprint.azimuths):
+            return 1
+        cached = _NUMBERS_AT_ONCE // int(footprint.row(columns, 1))
+        return max(min(math.prod(shape) // columns, cached), 1)
+
+    def _widest(self, numbers: Callable[[int], float], most: int) -> int:
+        """Traced weights may be differentiated later, so their chunk leaves room for that."""
+        load = _FIRST_DERIVATIVE if is_traced(self.nodes.weights) else Load()
+        return self.budget.widest(lambda size: self.footprint.bytes(numbers(size), load), most)
+
+    def _reserved(
+        self, numbers: float, ample: float, what: str, fix: str
+    ) -> tuple[Any, Any, jax.Array]:
+        """Check the memory budget, and return the angles and weights.
+
+        A higher limit would enlarge the chunks, so an error suggests a limit for `ample`, the
+        largest.
+        """
+        footprint, budget = self.footprint, self.budget
 
         def require(load: Load) -> None:
-            budget.require(footprint.bytes(numbers, load), f"{what}{load}", fix)
+            needed, enough = (footprint.bytes(each, load) for each in (numbers, ample))
+            budget.require(needed, f"{what}{load}", fix, enough)
 
         return self.nodes.theta, self.nodes.phi, reserve(self.nodes.weights, require)
 

@@ -1,28 +1,31 @@
 """Integrals of products of spherical harmonics against a weight."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from workbench.runtime.devices import working_dtype
 from workbench.runtime.display import Summarised, Summary, byte_size
-from workbench.runtime.errors import flag, require_choice, whole_number
+from workbench.runtime.errors import flag, require_choice, suggest, whole_number
 from workbench.runtime.memory import Budget, MemoryLimit, parse_limit
 from workbench.runtime.reservation import Load
 from workbench.sphere import arguments
-from workbench.sphere.footprint import Footprint
+from workbench.sphere.footprint import KernelFootprint
 from workbench.sphere.harmonics import Basis
 from workbench.sphere.integrals import Integrals, require_entries
+from workbench.sphere.pixels import weigh_pixels
 from workbench.sphere.products import Product
-from workbench.sphere.quadrature import Quadrature, Request, weigh
+from workbench.sphere.quadrature import Quadrature, QuadratureSettings, weigh
 from workbench.sphere.rules import Band
 from workbench.sphere.weight import trace_weight
 
-Function = Callable[..., Any]
+WeightLike = Callable[..., Any] | ArrayLike
 
 
 class Scaled(NamedTuple):
@@ -30,18 +33,30 @@ class Scaled(NamedTuple):
 
     value: jax.Array
     log_scale: jax.Array
-    """It has no derivative: `log(value) + log_scale` gets all of its own through `value`."""
+    """It has no derivative. `log(value) + log_scale` gets its whole derivative from `value`."""
+
+
+class WeightOptions(TypedDict, total=False):
+    """What each of a kernel's methods takes beside its weight."""
+
+    log: bool
+    """The weight is a logarithm, and the result is `Scaled`."""
+    edges: Any
+    """The polar angles of the weight's jumps and kinks, or the borders of a map's rows."""
+    phi_edges: Any
+    """The same in φ. Both may depend on what is differentiated."""
 
 
 @jax.tree_util.register_static
 class Kernel(Summarised):
     """T[i, j, ...] = ∫ Y_i Y_j ... weight(θ, φ) dΩ, where Y_i has degree `l[i]` and order `m[i]`.
 
-    Every method works under `jit`, `vmap` and differentiation, and takes two options. With
-    `log=True` the weight is a logarithm, and the result is `Scaled`. `edges` lists polar angles at
-    which the weight has a jump or a kink; they may depend on what is differentiated.
+    The weight is a function, or a map of pixels with rows from north to south. Every method works
+    under `jit`, `vmap` and differentiation, and takes the options `log`, `edges` and `phi_edges`.
 
     Args:
+        l, m: One list for all legs, or a list of lists, with an item of `m` for each leg.
+        legs: 4, unless `l` has a list for each.
         conjugate: The legs, from 0, whose harmonics are conjugated.
         real: Use real harmonics.
         nodes: The count in θ, or a pair with that in φ. Without it, the count follows the weight.
@@ -59,7 +74,7 @@ class Kernel(Summarised):
         l: Any,
         m: Any = 0,
         *,
-        legs: int = 4,
+        legs: int | None = None,
         conjugate: Sequence[int] = (),
         real: bool = False,
         nodes: int | tuple[int | None, int | None] | None = None,
@@ -67,94 +82,114 @@ class Kernel(Summarised):
         tolerance: float | None = None,
         memory_limit: MemoryLimit = None,
     ) -> None:
-        self._l, self._m = arguments.harmonics(l, m)
-        legs = whole_number("legs", legs)
-        band = Band(legs * int(self._l.max()), legs * int(np.abs(self._m).max()))
+        harmonics = arguments.harmonics(l, m, legs)
+        degrees, orders = zip(*harmonics, strict=True)
+        self._degrees, self._orders, self._by_leg = degrees, orders, arguments.is_nested(l)
+        band = Band(*(sum(int(np.abs(x).max()) for x in each) for each in (degrees, orders)))
+        distinct, positions = np.unique(np.hstack(harmonics), axis=1, return_inverse=True)
         self._product = Product(
-            Basis(self._l, self._m, flag("real", real)),
-            arguments.conjugated(conjugate, legs),
+            Basis(distinct[0], distinct[1], flag("real", real)),
+            tuple(
+                np.split(positions.ravel(), np.cumsum([len(x) for x in degrees[:-1]], dtype=int))
+            ),
+            arguments.conjugated(conjugate, len(harmonics)),
             band.winding,
         )
-        self._request = Request(
+        self._request = QuadratureSettings(
             band, arguments.rule(rule), *arguments.nodes(nodes), arguments.tolerance(tolerance)
         )
         self._memory_limit = parse_limit(memory_limit)
 
     @property
-    def l(self) -> np.ndarray:
-        return self._l.copy()
+    def l(self) -> Any:
+        """The degrees: an array, or a tuple of arrays if the legs differ. Likewise for `m`."""
+        return copy.deepcopy(self._degrees if self._by_leg else self._degrees[0])
 
     @property
-    def m(self) -> np.ndarray:
-        return self._m.copy()
+    def m(self) -> Any:
+        return copy.deepcopy(self._orders if self._by_leg else self._orders[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self._l),) * len(self._product.conjugated)
+        return self._product.shape
 
-    def tensor(self, weight: Function, *, log: bool = False, edges: Any = ()) -> Any:
+    def tensor(self, weight: WeightLike, **options: Unpack[WeightOptions]) -> Any:
         """Every entry, as an array of `shape`."""
         require_entries(self.shape, Budget.now(self._memory_limit))
-        integrals = self._integrals(weight, log, edges)
-        return _result(integrals.tensor(), integrals, log)
+        integrals, result = self._integrals(weight, options)
+        return result(integrals.tensor())
 
-    def sum(self, weight: Function, *, log: bool = False, edges: Any = ()) -> Any:
+    def sum(self, weight: WeightLike, **options: Unpack[WeightOptions]) -> Any:
         """The sum of all entries, without forming any."""
-        integrals = self._integrals(weight, log, edges)
-        return _result(integrals.sum(), integrals, log)
+        integrals, result = self._integrals(weight, options)
+        return result(integrals.sum())
 
-    def contract(self, weight: Function, *vectors: Any, log: bool = False, edges: Any = ()) -> Any:
+    def contract(self, weight: WeightLike, *vectors: Any, **options: Unpack[WeightOptions]) -> Any:
         """Σ T[i, j, ...] a[i] b[j] ..., without forming T. A leg given None stays open."""
         checked = arguments.vectors(vectors, self.shape)
-        integrals = self._integrals(weight, log, edges)
-        return _result(integrals.contract(checked), integrals, log)
+        integrals, result = self._integrals(weight, options)
+        return result(integrals.contract(checked))
 
-    def entries(self, weight: Function, indices: Any, *, log: bool = False, edges: Any = ()) -> Any:
+    def entries(self, weight: WeightLike, indices: Any, **options: Unpack[WeightOptions]) -> Any:
         """The entries at `indices`, whose last axis holds a position for each leg."""
         checked, outside = arguments.indices(indices, self.shape)
-        integrals = self._integrals(weight, log, edges)
-        found = arguments.unless_outside(integrals.entries(checked), outside, len(self._l))
-        return _result(found, integrals, log)
+        integrals, result = self._integrals(weight, options)
+        return result(arguments.unless_outside(integrals.entries(checked), outside, self.shape))
 
     def blocks(
-        self, weight: Function, *, side: int | None = None, log: bool = False, edges: Any = ()
+        self, weight: WeightLike, *, side: int | None = None, **options: Unpack[WeightOptions]
     ) -> Iterator[tuple[tuple[slice, ...], Any]]:
         """Pairs `(index, T[index])` that tile the tensor, with up to `side` harmonics on each leg.
 
         Without `side`, the blocks follow the memory budget.
         """
-        integrals = self._integrals(weight, log, edges)
-        side = integrals.block_side() if side is None else whole_number("side", side)
-        return ((index, _result(block, integrals, log)) for index, block in integrals.blocks(side))
+        integrals, result = self._integrals(weight, options)
+        side = None if side is None else whole_number("side", side)
+        return ((index, result(block)) for index, block in integrals.blocks(side))
 
-    def quadrature(self, weight: Function, *, log: bool = False, edges: Any = ()) -> Quadrature:
+    def quadrature(self, weight: WeightLike, **options: Unpack[WeightOptions]) -> Quadrature:
         """The nodes that the other methods use for this weight, and their error estimate."""
-        return self._integrals(weight, log, edges).nodes
+        return self._integrals(weight, options)[0].nodes
 
-    def memory(self, method: str = "tensor", *, derivatives: int = 0) -> int:
-        """The bytes that "tensor", "sum" or "contract" needs, for a smooth weight of θ."""
+    def memory(
+        self, method: str = "tensor", *, derivatives: int = 0, weight: WeightLike | None = None
+    ) -> int:
+        """The bytes that "tensor", "sum" or "contract" needs. The default weight is smooth in θ."""
         require_choice("estimate for", method, ("tensor", "sum", "contract"))
         nodes = self._request.rules(compiled=False)[0].count
-        footprint = Footprint(self._product, nodes, 1, 1)
-        numbers = footprint.dense(self.shape[0], True) if method == "tensor" else footprint.fields()
+        footprint = KernelFootprint(self._product, nodes, 1, 1)
+        if weight is not None:
+            footprint = self._integrals(weight, {})[0].footprint
+        numbers = footprint.dense(self.shape, True) if method == "tensor" else footprint.fields()
         return int(footprint.bytes(numbers, Load(1, whole_number("derivatives", derivatives, 0))))
 
-    def _integrals(self, function: Function, log: bool, edges: Any) -> Integrals:
-        weight = trace_weight(function, flag("log", log))
-        budget = Budget.now(self._memory_limit)
-        return Integrals(self._product, weigh(self._request, weight, edges, budget), budget)
+    def _integrals(
+        self, weight: WeightLike, options: WeightOptions
+    ) -> tuple[Integrals, Callable[[jax.Array], Any]]:
+        """Return the integrals, and a function that wraps a result in `Scaled` if `log` is set."""
+        if unknown := sorted(options.keys() - (names := WeightOptions.__annotations__)):
+            raise TypeError(f"There is no option {unknown[0]!r}. {suggest(unknown[0], names)}")
+        log, budget = flag("log", options.get("log", False)), Budget.now(self._memory_limit)
+        edges = arguments.edges(options.get("edges", ()), options.get("phi_edges", ()))
+        if callable(weight):
+            nodes = weigh(self._request, trace_weight(weight, log), edges, budget)
+        else:
+            nodes = weigh_pixels(self._request.band, weight, log, edges, budget)
+
+        def result(value: jax.Array) -> Any:
+            return Scaled(value, jnp.asarray(nodes.log_scale)) if log else value
+
+        return Integrals(self._product, nodes, budget), result
 
     def _summary(self) -> Summary:
         conjugated = np.flatnonzero(self._product.conjugated).tolist()
         kind = "real" if self._product.basis.real else "complex"
         size = byte_size(working_dtype().itemsize * math.prod(self.shape))
+        l, m = (np.abs(np.hstack(x)).max() for x in (self._degrees, self._orders))
+        counts = self.shape if self._by_leg else self.shape[:1]
         rows = [
-            ("harmonics", f"{kind}, l up to {self._l.max()}, |m| up to {np.abs(self._m).max()}"),
+            ("harmonics", f"{kind}, l up to {l}, |m| up to {m}"),
             ("legs", f"{len(self.shape)}" + f", with {conjugated} conjugated" * bool(conjugated)),
             ("dense tensor", size),
         ]
-        return Summary(f"Kernel over {len(self._l):,} harmonics", rows)
-
-
-def _result(value: jax.Array, integrals: Integrals, log: bool) -> Any:
-    return Scaled(value, jnp.asarray(integrals.nodes.log_scale)) if log else value
+        return Summary(f"Kernel over {' × '.join(f'{n:,}' for n in counts)} harmonics", rows)

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# sin^m θ underflows long before higher degrees grow out of it, so values carry a count of these.
+# sin^m θ underflows long before the higher degrees that grow from it do, so each value carries a
+# separate exponent in this base.
 _RADIX = 2.0**32
 
 
@@ -55,7 +56,7 @@ def polar_table(size: int, theta: jax.Array, rows: jax.Array, orders: jax.Array)
 def _climb(
     order: jax.Array, theta: jax.Array, top: int, keep: Callable[..., jax.Array], kept: jax.Array
 ) -> jax.Array:
-    """Raise l and m together as far as `order`, then l alone, and show `keep` each degree."""
+    """Run the recurrence in l = m up to `order`, then in l alone, calling `keep` at each degree."""
     m, sine, south = order.astype(theta.dtype), jnp.sin(theta), jnp.cos(theta) < 0
     gap = 2 * jnp.where(south, jnp.cos(theta / 2), jnp.sin(theta / 2)) ** 2
     scales = jnp.asarray(np.append(_RADIX ** -np.arange(32.0), 0))

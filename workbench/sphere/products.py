@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Int
 
 from workbench.sphere.grid import even_azimuths
 from workbench.sphere.harmonics import Basis
@@ -21,23 +23,36 @@ class Product(eqx.Module):
     """One harmonic for each leg, all from one basis."""
 
     basis: Basis
+    legs: tuple[Int[np.ndarray, " _"], ...]
+    """The positions in the basis that each leg runs over."""
     conjugated: tuple[bool, ...] = eqx.field(static=True)
     winding: int = eqx.field(static=True)
     """The highest frequency in φ."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.legs))
+
+    @property
+    def is_modulus(self) -> bool:
+        """Whether the conjugated legs repeat the others, which makes the sum of products real."""
+        keys = zip((leg.tobytes() for leg in self.legs), self.conjugated, strict=True)
+        counts = Counter(keys)
+        return all(counts[leg, not conjugated] == n for (leg, conjugated), n in counts.items())
 
     def separates(self, azimuths: int) -> bool:
         """Whether each integral is one over θ times one over φ."""
         return azimuths == 1 or not self.winding
 
     def azimuthal(self, phi: jax.Array) -> list[jax.Array]:
-        """Each leg's factors. With one angle, on the fewest that average their product exactly."""
+        """Each leg's factors in φ. Given one angle, on the fewest that give an exact mean."""
         if len(phi) == 1:
             phi = jnp.asarray(even_azimuths(self.winding + 1))
         plain = self.basis.azimuthal(phi)
         return [plain.conj() if conjugated else plain for conjugated in self.conjugated]
 
     def selection(self, mean: jax.Array) -> jax.Array:
-        """A mean over φ is a multiple of 2^(-legs/2), so rounding makes the rule on m exact."""
+        """The selection rule on m. A mean over φ is a multiple of 2^(-legs/2), so round to one."""
         floor = 0.5 * 2.0 ** (-len(self.conjugated) / 2)
         return (
             jnp.where(jnp.abs(mean) > floor, mean.real, 0) if self.basis.real else mean.real.round()
@@ -63,8 +78,9 @@ class Half(NamedTuple):
     azimuthal: Shared
 
 
-def halves(basis: Basis, positions: Sequence[np.ndarray], share: bool) -> tuple[Half, Half]:
-    """`positions` lists each leg's harmonics. Without `share`, shapes follow only their counts."""
+def halves(product: Product, share: bool) -> tuple[Half, Half]:
+    """Split the legs into rows and columns. Without `share`, all blocks compile to one shape."""
+    basis, middle = product.basis, (len(product.legs) + 1) // 2
 
     def shared(rows: np.ndarray, legs: Sequence[np.ndarray], commute: bool) -> Shared:
         grids = np.meshgrid(*(rows[leg] for leg in legs), indexing="ij")
@@ -79,9 +95,7 @@ def halves(basis: Basis, positions: Sequence[np.ndarray], share: bool) -> tuple[
     def half(legs: Sequence[np.ndarray]) -> Half:
         return Half(shared(basis.polar_row, legs, True), shared(basis.azimuthal_row, legs, False))
 
-    middle = (len(positions) + 1) // 2
-    left = half(positions[:middle])
-    return left, left if share and 2 * middle == len(positions) else half(positions[middle:])
+    return half(product.legs[:middle]), half(product.legs[middle:])
 
 
 @eqx.filter_jit
@@ -91,12 +105,11 @@ def dense(
     phi: jax.Array,
     weights: jax.Array,
     sides: tuple[Half, Half],
-    shape: tuple[int, ...],
     rows_at_once: int,
     real: bool,
 ) -> jax.Array:
     sides = left, right = jax.lax.optimization_barrier(sides)
-    middle = left.polar.rows.shape[1]
+    shape, middle = product.shape, left.polar.rows.shape[1]
     polar, turns = product.basis.polar(theta), product.azimuthal(phi)
     count = turns[0].shape[1]
     left_polar, right_polar = (
@@ -142,8 +155,9 @@ def entries(
 
     @jax.checkpoint
     def entry(index: jax.Array) -> jax.Array:
-        down = math.prod(polar[row] for row in basis.polar_row[index])
-        rows = basis.azimuthal_row[index]
+        positions = jnp.stack([leg[i] for leg, i in zip(product.legs, index, strict=True)])
+        down = math.prod(polar[row] for row in basis.polar_row[positions])
+        rows = basis.azimuthal_row[positions]
         around = jnp.asarray(math.prod(turn[row] for turn, row in zip(turns, rows, strict=True)))
         if len(phi) == 1:
             around = product.selection(around.mean(keepdims=True))
@@ -164,23 +178,23 @@ def absorb(
     basis = product.basis
     polar, turns = basis.polar(theta), product.azimuthal(phi)
     weights *= jnp.full(turns[0].shape[1], len(phi) / turns[0].shape[1])
-    for vector, turn in zip(vectors, turns, strict=True):
+    for vector, leg, turn in zip(vectors, product.legs, turns, strict=True):
         if vector is not None:
-            terms = vector[:, None] * polar[basis.polar_row]
-            by_m = jax.ops.segment_sum(terms, basis.azimuthal_row, len(basis.ms))
+            terms = vector[:, None] * polar[basis.polar_row[leg]]
+            by_m = jax.ops.segment_sum(terms, basis.azimuthal_row[leg], len(basis.ms))
             weights *= _matmul(by_m.T, turn)
     return weights
 
 
 @jax.custom_jvp
 def _gram(left: jax.Array, right: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """`left[rows] @ right[columns].T`, with each distinct entry worked out once."""
+    """`left[rows] @ right[columns].T`, computing each distinct entry once."""
     return _spread(_matmul(left, right.T), rows, columns)
 
 
 @functools.partial(_gram.defjvp, symbolic_zeros=True)
 def _gram_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # The plain product, since the reverse of spreading is a scatter, which is several times slower.
+    # Differentiate the plain product, since a gather's transpose is a far slower scatter.
     left, right, rows, columns = primals
     pairs = [(tangents[0], right), (left, tangents[1])]
     terms = [

@@ -1,4 +1,4 @@
-"""Choose the nodes that a weight needs, and weigh them."""
+"""Choose the quadrature nodes that a weight function needs, and compute their weights."""
 
 import dataclasses
 import math
@@ -9,13 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from workbench.runtime.background import stop_if_asked
 from workbench.runtime.display import Summarised, Summary
-from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget
 from workbench.runtime.tracers import being_compiled, is_traced
-from workbench.sphere.grid import Errors, Grid
+from workbench.sphere.grid import Angles, Grid, QuadratureErrors
 from workbench.sphere.host import frozen, known, namespace
-from workbench.sphere.rules import Band, GaussKronrod, GaussLegendre, Rule, with_poles
+from workbench.sphere.rules import (
+    Band,
+    GaussKronrod,
+    GaussLegendre,
+    GaussLegendreInAngle,
+    Rule,
+    with_poles,
+)
 from workbench.sphere.verdict import Verdict, usable_tolerance
 from workbench.sphere.weight import Weight
 
@@ -37,7 +44,7 @@ class Quadrature(Summarised, eqx.Module):
 
     @property
     def nodes(self) -> int | tuple[int, int]:
-        """The counts, as `Kernel` takes them. With `edges`, Gauss-Legendre takes one piece's."""
+        """The counts, as `Kernel` takes them. With edges, Gauss-Legendre takes one piece's."""
         in_theta, in_phi = self.weights.shape[-2:]
         return in_theta if in_phi == 1 else (in_theta, in_phi)
 
@@ -49,8 +56,8 @@ class Quadrature(Summarised, eqx.Module):
         return Summary("Quadrature", [("nodes", nodes), ("error estimate", error)])
 
 
-class Request(NamedTuple):
-    """What the user chose. None leaves it to the weight."""
+class QuadratureSettings(NamedTuple):
+    """The user's settings. None means that it is chosen from the weight."""
 
     band: Band
     rule: type[Rule]
@@ -58,53 +65,64 @@ class Request(NamedTuple):
     in_phi: int | None
     tolerance: float | None
 
-    def rules(self, compiled: bool) -> list[Rule]:
+    def rules(self, compiled: bool, arcs: bool = False) -> list[Rule]:
+        """`arcs` says whether φ has edges."""
+        rule = GaussLegendreInAngle if arcs and self.rule is GaussLegendre else self.rule
         if self.in_theta:
-            return [self.rule(self.in_theta)]
-        extras = [self.rule.FIXED_EXTRA] if compiled else self.rule.EXTRAS
-        return [self.rule.beyond(self.band, extra) for extra in extras]
+            return [rule(self.in_theta)]
+        extras = [rule.FIXED_EXTRA] if compiled else rule.EXTRAS
+        return [rule.beyond(self.band, extra) for extra in extras]
 
-    def azimuths(self, compiled: bool) -> list[int]:
+    def azimuths(self, compiled: bool, arcs: bool) -> list[int]:
+        if self.in_phi:
+            return [self.in_phi]
         extras = [GaussLegendre.FIXED_EXTRA] if compiled else GaussLegendre.EXTRAS
-        return [self.in_phi] if self.in_phi else [self.band.winding + 2 * x for x in extras]
+        winding = self.band.winding
+        return [math.ceil(winding * np.pi / 2) + x if arcs else winding + 2 * x for x in extras]
 
 
-def weigh(request: Request, weight: Weight, edges: Any, budget: Budget) -> Quadrature:
-    edges, compiled = _checked_edges(edges), being_compiled()
-    still, tolerance = frozen(edges), usable_tolerance(request.tolerance, request.band)
+def weigh(request: QuadratureSettings, weight: Weight, edges: Angles, budget: Budget) -> Quadrature:
+    phi = edges.phi % (2 * np.pi) if weight.reads_phi else np.empty(0)
+    edges, compiled = Angles(*(namespace(x).sort(x) for x in (edges.theta, phi))), being_compiled()
+    still = Angles(*map(frozen, edges))
+    tolerance = usable_tolerance(request.tolerance, request.band)
     grid, breaks, errors = _search(request, weight, still, tolerance, compiled, budget)
-    verdict = Verdict(grid, tolerance, len(edges), fixed=compiled or bool(request.in_theta))
+    verdict = Verdict(grid, tolerance, grid.nodes(edges), fixed=compiled or bool(request.in_theta))
     one = verdict.on_errors(errors, 0) * verdict.on_derivatives(weight, breaks, edges)
-    if is_traced(edges):
+    polar = breaks.theta
+    if is_traced(edges.theta):
         # Zero, but with the derivative that carries the nodes along with the edges.
-        breaks += jnp.interp(breaks, with_poles(still, np.pi), with_poles(edges - still, 0))
-    theta, solid = grid.measure(breaks)
-    log_scale = weight.log_scale(theta, grid.phi)
-    weights = weight.values(theta, grid.phi, log_scale) * (solid * one)
-    return Quadrature(theta, grid.phi, weights, log_scale, errors.total)
+        moved = with_poles(edges.theta - still.theta, 0)
+        polar = polar + jnp.interp(polar, with_poles(still.theta, np.pi), moved)
+    theta, phi, solid = grid.measure(Angles(polar, edges.phi))
+    log_scale = weight.log_scale(theta, phi)
+    weights = weight.values(theta, phi, log_scale) * (solid * one)
+    return Quadrature(theta, phi, weights, log_scale, errors.total)
 
 
 def _search(
-    request: Request,
+    request: QuadratureSettings,
     weight: Weight,
-    edges: Any,
+    edges: Angles,
     tolerance: float,
     compiled: bool,
     budget: Budget,
-) -> tuple[Grid, Any, Errors]:
-    """Add nodes until the weight is resolved, and two derivatives if it may be differentiated."""
+) -> tuple[Grid, Angles, QuadratureErrors]:
+    """Add nodes until the weight is resolved, and its first two derivatives if it is traced."""
     places, weight = weight.traced, weight.frozen()
-    order = 2 if places else 0
-    rules = iter(request.rules(compiled))
-    azimuths = iter(request.azimuths(compiled) if weight.reads_phi else [1])
+    order, arcs = 2 if places else 0, len(edges.phi) > 0
+    rules = iter(request.rules(compiled, arcs))
+    azimuths = iter(request.azimuths(compiled, arcs) if weight.reads_phi else [1])
     grid, before = Grid(next(rules), request.band, next(azimuths)), math.inf
 
-    def memory(grid: Grid) -> float:
-        return (order + 1) * grid.memory(len(edges), weight.numbers_per_point)
+    def require(grid: Grid, what: str, fix: str) -> None:
+        needed = (order + 1) * grid.memory(edges, weight.numbers_per_point)
+        budget.require(needed, what, fix, ample=math.inf)  # The rest depends on the nodes found.
 
-    budget.require(memory(grid), "Evaluating the weight", "Use fewer nodes, or a smaller network.")
+    require(grid, "Evaluating the weight", "Use fewer nodes, or a smaller network.")
     while True:
-        breaks = grid.rule.first_breaks(grid.band, edges)
+        stop_if_asked()
+        breaks = Angles(grid.rule.first_breaks(grid.band, edges.theta), edges.phi)
         if isinstance(grid.rule, GaussKronrod):
             goal = usable_tolerance(None, grid.band) if tolerance == math.inf else tolerance
             breaks = _adapted(grid, weight, breaks, places, order, goal / 2, compiled)
@@ -119,10 +137,9 @@ def _search(
             finer = dataclasses.replace(grid, azimuths=more)
         else:
             finer = dataclasses.replace(grid, rule=next(rules, grid.rule))
-        points = finer.nodes(len(edges)) * finer.azimuths
-        if finer == grid or points > _MOST_POINTS:
+        if finer == grid or math.prod(finer.nodes(edges)) > _MOST_POINTS:
             break
-        budget.require(memory(finer), "Resolving the weight", "Raise the tolerance.")
+        require(finer, "Resolving the weight", "Raise the tolerance.")
         grid, before = finer, worst.total
     return grid, breaks, errors[0]
 
@@ -130,16 +147,18 @@ def _search(
 def _adapted(
     grid: Grid,
     weight: Weight,
-    breaks: Any,
+    breaks: Angles,
     places: tuple[int, ...],
     order: int,
     goal: float,
     compiled: bool,
-) -> Any:
+) -> Angles:
     def halve(state: Any) -> Any:
-        errors = [each.by_interval for each in grid.errors(weight, state[0], places, order)]
+        breaks, _, rounds = state
+        errors = [each.by_interval for each in grid.errors(weight, breaks, places, order)]
         worst = namespace(errors).stack(errors).max(axis=0)
-        return *GaussKronrod.halved(grid.rule, state[0], worst, goal), state[2] + 1
+        theta, halved = GaussKronrod.halved(grid.rule, breaks.theta, worst, goal)
+        return breaks._replace(theta=theta), halved, rounds + 1
 
     def going(state: Any) -> Any:
         return state[1] & (state[2] < _MOST_ROUNDS)
@@ -149,16 +168,6 @@ def _adapted(
         return jax.lax.while_loop(going, halve, state)[0]
     # Each call brings a new function, which a compiled loop would compile anew.
     while known(going(state)):
+        stop_if_asked()
         state = halve(state)
     return state[0]
-
-
-def _checked_edges(edges: Any) -> Any:
-    xp = namespace(edges)
-    try:
-        angles = xp.asarray(edges, float).ravel()
-    except (TypeError, ValueError):
-        angles = None
-    if angles is None or known(~((angles >= 0) & (angles <= np.float32(np.pi))).all()):
-        raise WorkbenchError(f"edges must be polar angles between 0 and pi, got {edges!r}.")
-    return xp.sort(angles).clip(0, np.pi)

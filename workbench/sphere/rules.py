@@ -1,4 +1,4 @@
-"""The two quadrature rules in θ. Each places its points between breaks, and judges its own error.
+"""The quadrature rules in θ. Each places its points between breaks, and estimates its error.
 
 An error is that of the worst wave, cos kθ or sin kθ, that a product of harmonics can hold.
 """
@@ -93,9 +93,21 @@ class GaussLegendre:
         return xp.max([*map(worst, starts)] if xp is np else jax.lax.map(worst, starts), axis=0)
 
 
+class GaussLegendreInAngle(GaussLegendre):
+    """In θ itself. With edges in φ, odd powers of sin θ remain, which are not smooth in cos θ."""
+
+    @classmethod
+    def beyond(cls, band: Band, extra: int) -> GaussLegendre:
+        return cls(math.ceil(band.degree * np.pi / 4) + extra)
+
+    def place(self, breaks: Any) -> tuple[Any, Any]:
+        theta, half = between(breaks, self.stencil.points)
+        return theta, half * namespace(breaks).sin(theta)
+
+
 @dataclass(frozen=True)
 class GaussKronrod:
-    """`count` nodes in θ, in intervals that are halved where the error is. Spare ones are empty."""
+    """`count` nodes in θ, in intervals that are bisected as needed. Unused intervals are empty."""
 
     count: int
 
@@ -140,7 +152,7 @@ class GaussKronrod:
 
     @host_or_compiled
     def halved(self, breaks: Any, errors: Any, goal: Any) -> tuple[Any, Any]:
-        """Halve the worst intervals, as far as there are spare ones. Also says if any were."""
+        """Bisect the worst intervals while unused ones remain. Also return whether any were."""
         xp, lower, upper = namespace(breaks, errors), breaks[:-1], breaks[1:]
         errors = xp.where(upper - lower > 16 * working_epsilon() * upper, errors, 0)
         wanted = (errors.sum() > goal) & (errors >= errors.max() / 4)
@@ -152,6 +164,15 @@ class GaussKronrod:
 
 Rule = GaussLegendre | GaussKronrod
 RULES: dict[str, type[Rule]] = {"gauss-legendre": GaussLegendre, "adaptive": GaussKronrod}
+
+
+def between(breaks: Any, points: np.ndarray) -> tuple[Any, Any]:
+    """Spread a Gauss-Legendre stencil's `points` over each interval, and give its half width."""
+    xp, half = namespace(breaks), (breaks[1:] - breaks[:-1])[:, None] / 2
+    # The ends are taken just inside, on their own side of an edge.
+    inward = np.cos(points) * (points % np.pi == 0)
+    inside = xp.minimum(64 * working_epsilon(), half * 1e-3) * inward
+    return breaks[:-1, None] + half * (1 - np.cos(points)) + inside, half
 
 
 def with_poles(edges: Any, south: float) -> Any:

@@ -18,12 +18,12 @@ class Stencil(NamedTuple):
     weights: np.ndarray
     """The main rule's, which are zero at the other points."""
     misses: np.ndarray
-    """`(check, point)`. Each row sums a resolved function to zero, and any other to its error."""
+    """`(check, point)`. Each row is a null rule: it sums a function to an estimate of its error."""
     own: np.ndarray
     """Where the main rule's nodes are among the points."""
 
     def copy(self) -> "Stencil":
-        """JAX remembers the precision in which it first saw an array, and fails in the other."""
+        """Copy the arrays, since JAX caches each in one precision and then fails in the other."""
         return Stencil(*(array.copy() for array in self))
 
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, subjaxprs
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from workbench.runtime.devices import working_dtype
 from workbench.runtime.errors import WorkbenchError
@@ -29,7 +28,7 @@ class Weight(NamedTuple):
 
     @property
     def traced(self) -> tuple[int, ...]:
-        """The places in `captured` of what a transformation may differentiate."""
+        """The indices in `captured` of the arrays that may be differentiated."""
         return tuple(
             place
             for place, array in enumerate(self.captured)
@@ -38,21 +37,16 @@ class Weight(NamedTuple):
 
     @property
     def numbers_per_point(self) -> int:
-        """Roughly what it holds at once, such as a network's widest layer before and after."""
+        """Roughly how many numbers it needs for one point, as set by a network's widest layer."""
         return 2 + 2 * _largest_vector(self.program)
 
     def frozen(self) -> "Weight":
         return self._replace(captured=frozen(self.captured))
 
-    def log_scale(self, theta: Any, phi: np.ndarray) -> Any:
-        if not self.log:
-            return np.zeros(())
-        values = self.frozen()._raw(frozen(theta), phi)
-        xp = namespace(values)
-        peak = xp.where(xp.isfinite(values), xp.real(values), -np.inf).max()
-        return xp.where(xp.isfinite(peak), peak, 0)
+    def log_scale(self, theta: Any, phi: Any) -> Any:
+        return finite_peak(self.frozen()._raw(*frozen((theta, phi)))) if self.log else np.zeros(())
 
-    def values(self, theta: Any, phi: np.ndarray, log_scale: Any) -> jax.Array:
+    def values(self, theta: Any, phi: Any, log_scale: Any) -> jax.Array:
         """On the grid of all `theta` by all `phi`."""
         raw = self._raw(theta, phi)
         return jnp.exp(raw - log_scale) if self.log else raw
@@ -65,7 +59,7 @@ class Weight(NamedTuple):
         return self._with(places, moved)
 
     def derivatives(
-        self, places: Sequence[int], order: int, theta: Any, phi: np.ndarray, log_scale: Any
+        self, places: Sequence[int], order: int, theta: Any, phi: Any, log_scale: Any
     ) -> list[jax.Array]:
         """The values, and their derivatives up to `order` along one direction of those arrays."""
         direction = self._direction(places)
@@ -78,9 +72,9 @@ class Weight(NamedTuple):
 
         return up_to(order, *(self.captured[place] for place in places))
 
-    def _raw(self, theta: Any, phi: np.ndarray) -> jax.Array:
+    def _raw(self, theta: Any, phi: Any) -> jax.Array:
         point = jaxpr_as_fun(ClosedJaxpr(self.program, self.captured))
-        xp, shape = namespace(theta), (*theta.shape, len(phi))
+        xp, shape = namespace(theta, phi), (*theta.shape, len(phi))
         angles = (xp.broadcast_to(x, shape).ravel() for x in (theta[..., None], phi))
         [values] = jax.vmap(point)(*(x.astype(working_dtype()) for x in angles))
         return values.reshape(shape)
@@ -90,7 +84,7 @@ class Weight(NamedTuple):
         return self._replace(captured=tuple(changed.values()))
 
     def _direction(self, places: Sequence[int]) -> tuple[Any, ...]:
-        """A fixed, generic one, in which each number moves in proportion to its size."""
+        """A fixed, generic tangent, in which each number moves in proportion to its size."""
         rng, steps = np.random.default_rng(0), []
         for place in places:
             xp = namespace(self.captured[place])
@@ -100,12 +94,13 @@ class Weight(NamedTuple):
         return tuple(steps)
 
 
-def trace_weight(function: Any, log: bool) -> Weight:
-    if not callable(function):
-        raise WorkbenchError(
-            "weight must be a function of theta and phi, such as "
-            f"lambda theta, phi: jnp.exp(t * jnp.cos(theta)); got {function!r}."
-        )
+def finite_peak(logarithms: Any) -> Any:
+    xp = namespace(logarithms)
+    peak = xp.where(xp.isfinite(logarithms), xp.real(logarithms), -np.inf).max()
+    return xp.where(xp.isfinite(peak), peak, 0)
+
+
+def trace_weight(function: Callable[..., Any], log: bool) -> Weight:
     angles = 2 if _takes_phi(function) else 1
 
     def at_one_point(theta: jax.Array, phi: jax.Array) -> jax.Array:
@@ -127,8 +122,17 @@ def trace_weight(function: Any, log: bool) -> Weight:
 
     angle = jax.ShapeDtypeStruct((), working_dtype())
     traced = jax.make_jaxpr(at_one_point)(angle, angle)
-    _, (_, reads_phi) = dce_jaxpr(traced.jaxpr, [True])
-    return Weight(traced.jaxpr, tuple(traced.consts), log, reads_phi)
+    return Weight(traced.jaxpr, tuple(traced.consts), log, angles == 2 and _reads_phi(traced))
+
+
+def _reads_phi(program: ClosedJaxpr) -> bool:
+    """`vmap` over φ refuses `out_axes=None` for a result that depends on it."""
+    theta, phi = (jax.ShapeDtypeStruct(shape, working_dtype()) for shape in [(), (2,)])
+    try:
+        jax.eval_shape(jax.vmap(jaxpr_as_fun(program), (None, 0), out_axes=None), theta, phi)
+    except ValueError:
+        return True
+    return False
 
 
 def _takes_phi(function: Callable[..., Any]) -> bool:
