@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -12,17 +13,16 @@ import pytest
 import scipy.linalg
 import scipy.ndimage
 import scipy.optimize
+import scipy.signal
 import tifffile
 
 import workbench as wb
-from workbench.imaging import gaussian_psf, phantom
+from workbench.imaging import gaussian_psf, optical_psf, phantom
 from workbench.runtime.events import watched_by
 
 deconvolve = functools.partial(wb.deconvolve, progress=False)
 METHODS = ["lbfgs", "gradient-descent", "richardson-lucy"]
 IMAGE, PSF, TRUTH = phantom((64, 64))
-MICROSCOPY = Path(os.environ.get("WORKBENCH_DATA", "missing")) / "microscopy"
-needs_data = pytest.mark.skipif(not MICROSCOPY.is_dir(), reason="needs WORKBENCH_DATA")
 
 
 def error(image, truth=TRUTH):
@@ -55,10 +55,55 @@ def test_it_stops_near_the_best_step_whatever_the_noise(photons):
     assert error(deconvolve(image, psf).image, truth) < 1.15 * min(errors)
 
 
-def test_a_narrow_psf_does_not_let_it_run_on_into_the_noise():
-    truth = 20_000 * (0.1 + (scipy.ndimage.gaussian_filter(TRUTH, 3) > TRUTH.mean()))
-    image = np.random.default_rng(0).poisson(scipy.ndimage.gaussian_filter(truth, 1))
-    assert error(deconvolve(image, gaussian_psf(1)).image, truth) < 0.75 * error(image, truth)
+@pytest.mark.parametrize(("ground", "width"), [(0.1, 1), (0, 0.8)])
+def test_a_narrow_psf_does_not_let_it_run_on_into_the_noise(ground, width):
+    truth = 20_000 * (ground + (scipy.ndimage.gaussian_filter(TRUTH, 3) > TRUTH.mean()))
+    image = np.random.default_rng(0).poisson(scipy.ndimage.gaussian_filter(1.0 * truth, width))
+    assert error(deconvolve(image, gaussian_psf(width)).image, truth) < 0.75 * error(image, truth)
+
+
+def test_an_optical_psf_does_not_let_it_run_on_into_the_noise():
+    psf = optical_psf(na=1.4, wavelength=0.52, voxel_size=(0.15, 0.06, 0.06), mode="confocal")
+    rng = np.random.default_rng(0)
+    cells = scipy.ndimage.gaussian_filter(rng.normal(size=(12, 32, 32)), 5) > 0
+    truth = 200 * scipy.ndimage.gaussian_filter(1.0 * cells, 1.2)
+    larger = np.pad(truth, np.array(psf.shape)[:, None] // 2, "edge")
+    image = rng.poisson(scipy.signal.fftconvolve(larger, psf, "valid").clip(0))
+    assert error(deconvolve(image, psf).image, truth) < error(image, truth)
+
+
+def test_an_offset_is_pointed_out_and_found_for_each_frame():
+    rng, truth = np.random.default_rng(0), np.zeros((64, 64))
+    truth[20, 30] = 30_000
+    light = rng.poisson(scipy.ndimage.convolve(truth, PSF), (2, 64, 64))
+    offsets = np.reshape([100, 400], (2, 1, 1))
+    image = light + offsets + rng.normal(0, 3, light.shape)
+    with pytest.warns(wb.WorkbenchWarning, match=r'even level of (99\.[89]|100\.[01]).*"auto"'):
+        deconvolve(image, PSF, max_steps=1)
+    found, by_hand, none = (deconvolve(image, PSF, background=x) for x in ("auto", offsets, 0))
+    assert np.abs(found.image - by_hand.image).max() < 0.05 * by_hand.image.max()
+    assert found.image[:, 40:].std(axis=(1, 2)).max() < 0.2 * none.image[0, 40:].std()
+    np.testing.assert_allclose(found.image.sum(axis=(1, 2)), 30_000, rtol=0.06)
+    assert re.search(r"background was (99|100)\.\d+ to (399|400)\.", found.notes[0])
+
+
+@pytest.mark.parametrize("regulariser", [None, "total-variation"])
+def test_a_psf_that_is_too_wide_is_pointed_out(regulariser):
+    with pytest.warns(wb.WorkbenchWarning, match="does not seem to fit"):
+        deconvolve(IMAGE, gaussian_psf(4, PSF.shape), regulariser=regulariser)
+
+
+def test_a_gradient_is_per_length_where_voxels_are_not_cubes(float64):
+    image = np.random.default_rng(0).normal(20, 4, size=(5, 6))
+
+    def roughness(x):
+        z, y = (jnp.roll(jnp.sqrt(x), 1, axis) - jnp.sqrt(x) for axis in (0, 1))
+        return 4 * jnp.sum((z / 3) ** 2 + y**2)
+
+    options = {"boundary": "periodic", "strength": 0.5, "tolerance": 0}
+    run = functools.partial(deconvolve, image, gaussian_psf(0.5), **options)
+    found = run(regulariser="goods-roughness", voxel_size=(0.3, 0.1)).image
+    np.testing.assert_allclose(found, run(regulariser=roughness).image, rtol=1e-4)
 
 
 def test_tikhonov_reaches_the_closed_form(float64):
@@ -237,6 +282,27 @@ def test_an_interrupted_batch_resumes_bit_for_bit(method, tmp_path):
         deconvolve([IMAGE, IMAGE], **call, checkpoint=path)
 
 
+def test_a_checkpoint_knows_the_voxel_shape_that_its_regulariser_followed(path):
+    run = functools.partial(deconvolve, IMAGE, PSF, regulariser="tikhonov", checkpoint=path)
+    run(max_steps=1)
+    with pytest.raises(wb.WorkbenchError, match="another voxel shape"):
+        run(voxel_size=(3, 1))
+
+
+def test_the_panel_makes_a_psf_from_its_form_and_its_code_repeats_the_run():
+    optics = {"na": 0.8, "wavelength": 0.5, "voxel_size": (0.1, 0.1), "shape": PSF.shape}
+    panel = wb.ui.deconvolve_panel(IMAGE, optics=optics | {"na": None}, max_steps=2)
+    with pytest.raises(wb.WorkbenchError, match="na must be a positive number"):
+        panel.result(90)
+    panel.controls["optics"].fields["na"].value = "0.8"
+    panel.controls["background"].value = "auto"
+    panel.run()
+    expected = deconvolve(IMAGE, optical_psf(**optics), background="auto", max_steps=2, tolerance=0)
+    np.testing.assert_array_equal(panel.result(90).image, expected.image)
+    exec(panel.code(), names := {"image": IMAGE})
+    np.testing.assert_array_equal(names["result"].image, expected.image)
+
+
 def test_a_callback_can_stop_it_and_keep_snapshots():
     def stop(progress):
         snapshots.append(progress.model)
@@ -264,16 +330,14 @@ def test_new_numbers_compile_nothing_and_only_scalars_leave_the_device(monkeypat
     assert [size for size in fetched if size > 1] == [IMAGE.size]
 
 
-@needs_data
-def test_the_defaults_resolve_the_hollow_bars():
-    found = deconvolve(MICROSCOPY / "bars_image.tif", MICROSCOPY / "bars_psf.tif").image
-    truth = tifffile.imread(MICROSCOPY / "bars_truth.tif")
+def test_the_defaults_resolve_the_hollow_bars(public):
+    found = deconvolve(public("microscopy/bars_image.tif"), public("microscopy/bars_psf.tif")).image
+    truth = tifffile.imread(public("microscopy/bars_truth.tif"))
     assert np.corrcoef(found.ravel(), truth.ravel())[0, 1] >= 0.72
 
 
-@needs_data
-def test_a_real_image_gets_sharper_and_its_edges_do_not_ring():
-    whole = deconvolve(MICROSCOPY / "celegans.tif", gaussian_psf(1.5))
+def test_a_real_image_gets_sharper_and_its_edges_do_not_ring(public):
+    whole = deconvolve(public("microscopy/celegans.tif"), gaussian_psf(1.5))
     inner = np.s_[40:-40, 40:-40]
     before = scipy.ndimage.gaussian_filter(whole.measured, 0.7)
     assert np.diff(whole.image).std() > 1.3 * np.diff(before).std()

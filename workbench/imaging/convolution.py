@@ -33,8 +33,7 @@ def convolve(image: Any, psf: Any, *, boundary: str = "zero") -> jax.Array:
     if boundary == "zero":
         grid = tuple(fast_size(n + k // 2) for n, k in zip(shape, psf.shape, strict=True))
     dtype = jnp.result_type(image, psf, jnp.float32)
-    blurred = filtered(image.astype(dtype), transfer_function(psf.astype(dtype), grid), grid)
-    return cropped(blurred, shape)
+    return filtered(image.astype(dtype), transfer_function(psf.astype(dtype), grid), grid, shape)
 
 
 def transfer_function(psf: jax.Array, grid: Shape) -> jax.Array:
@@ -47,12 +46,13 @@ def transfer_function(psf: jax.Array, grid: Shape) -> jax.Array:
     return _spectrum(psf, grid)
 
 
-def filtered(image: jax.Array, transfer: jax.Array, grid: Shape) -> jax.Array:
-    """`image`, filled out to `grid` with zeros, and convolved as if that were periodic."""
-    spectrum, inner = _spectrum(image, grid) * transfer, grid[-_MOST_FFT_AXES:]
-    for axis in range(-len(grid), -len(inner)):
-        spectrum = jnp.fft.ifft(spectrum, axis=axis)
-    return jnp.fft.irfftn(spectrum, inner, range(-len(inner), 0))
+def filtered(image: jax.Array, transfer: jax.Array, grid: Shape, shape: Shape) -> jax.Array:
+    """`image`, filled out to `grid` with zeros, convolved as if periodic, and cut to `shape`."""
+    spectrum = _spectrum(image, grid) * transfer
+    for axes in _complex_axes(grid):
+        spectrum = jnp.fft.ifftn(spectrum, axes=axes)
+    rows = jnp.moveaxis(cropped(spectrum, shape[:-1]), -len(grid), -1)
+    return jnp.fft.irfft(rows, grid[-1])[..., : shape[-1]]
 
 
 def cropped(image: Any, shape: Shape) -> Any:
@@ -64,8 +64,17 @@ def fast_size(least: int) -> int:
 
 
 def _spectrum(image: jax.Array, grid: Shape) -> jax.Array:
-    inner = grid[-_MOST_FFT_AXES:]
-    spectrum = jnp.fft.rfftn(image, inner, range(-len(inner), 0))
-    for axis in range(-len(grid), -len(inner)):
-        spectrum = jnp.fft.fft(spectrum, grid[axis], axis)
+    """With the last axis moved to the front.
+
+    The real transform then skips the margin's rows, and the complex one works on contiguous planes.
+    """
+    spectrum = jnp.moveaxis(jnp.fft.rfft(image, grid[-1]), -1, -len(grid))
+    for axes in _complex_axes(grid):
+        spectrum = jnp.fft.fftn(spectrum, [grid[axis - 1] for axis in axes], axes)
     return spectrum
+
+
+def _complex_axes(grid: Shape) -> list[range]:
+    """In groups that XLA can transform at once."""
+    axes = range(1 - len(grid), 0)
+    return [axes[i : i + _MOST_FFT_AXES] for i in range(0, len(axes), _MOST_FFT_AXES)]

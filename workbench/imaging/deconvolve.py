@@ -1,29 +1,35 @@
 """Undo the blur of a known point-spread function."""
 
+import contextlib
+import functools
 import inspect
+import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from workbench.imaging.plan import Plan, planned
+import numpy as np
+
+from workbench.imaging.blocks import Blocks
+from workbench.imaging.plan import DeconvolutionPlan, is_auto, planned
 from workbench.imaging.restoration import Restoration
 from workbench.imaging.result import Deconvolution
+from workbench.runtime.background import in_background
 from workbench.runtime.devices import working_dtype
-from workbench.runtime.errors import MemoryLimitError
 from workbench.runtime.memory import Budget, MemoryLimit
-from workbench.runtime.progress import Job, Progress, run
-from workbench.runtime.stepping import stepped
+from workbench.runtime.progress import Job, Progress, Stop, run
 from workbench.runtime.storage.checkpoint import Checkpoint, digest_of
 
 
 def deconvolve(
     image: Any,
-    psf: Any,
+    psf: Any = None,
     *,
     method: str = "lbfgs",
     noise: str = "poisson",
-    background: Any = 0,
+    background: Any = None,
     nonnegative: bool = True,
     regulariser: str | Callable[[Any], Any] | None = None,
     strength: float | None = None,
@@ -40,17 +46,22 @@ def deconvolve(
 
     Args:
         image: An array or the path of a TIFF. Axes that the PSF lacks are a batch of frames.
-        psf: The same, of any size and sum, with its origin at `n // 2` on each axis.
+        psf: The same, of any size and sum, with its origin at `n // 2` on each axis. By default it
+            is worked out from the optics that an OME-TIFF records.
         method: "lbfgs", "gradient-descent" or "richardson-lucy".
         noise: "poisson" or "gaussian".
-        background: Light or offset that is not blurred, as a number or an image.
+        background: Light or offset that is not blurred, as a number, an image or "auto". By default
+            it is 0, with a warning if that is plainly wrong.
         regulariser: "tikhonov", "total-variation", "goods-roughness", or a JAX function of a frame.
         strength: Its weight. By default it follows the noise, or is 1 for a function.
         boundary: "open" also estimates what lies beyond the edges. "periodic" wraps around.
-        tolerance: It ends when twice the steps gain less than this share of the loss.
-        voxel_size: In micrometres, for `.to_tiff`. By default, that of the image's TIFF.
+        tolerance: It ends when twice the steps gain less than this share of the loss. By
+            default, when they gain little more than fitting the noise would.
+        voxel_size: In micrometres. By default, that of the image's TIFF.
+        memory_limit: A frame that does not fit is restored in overlapping blocks.
         checkpoint: A file to save to, at intervals and on an interrupt. The same call resumes it.
-        callback: Called after each step. It may raise `StopIteration` to end the run.
+        callback: Called after each step, and each second of longer work. It may raise
+            `StopIteration` to end the run.
 
     >>> int(deconvolve([0, 0, 1, 2, 1, 0, 0], [1, 2, 1], progress=False).image.round()[3])
     4
@@ -61,25 +72,84 @@ def deconvolve(
     return run(deconvolve_job(**options), callback, progress, saves=checkpoint is not None)
 
 
-def deconvolve_job(image: Any, psf: Any, **given: Any) -> Job[Deconvolution]:
+def deconvolve_job(image: Any, psf: Any = None, **given: Any) -> Job[Deconvolution]:
     """`deconvolve`, as a generator of progress records."""
-    began, options = time.perf_counter(), default_options() | given
-    budget, path = Budget.now(options.pop("memory_limit")), options.pop("checkpoint")
+    began, stopped, moved = time.perf_counter(), False, False
+    # Cached, since a stop waits for the preparation and then needs it for a result.
+    prepared = functools.cache(lambda: _prepared(image, psf, **default_options() | given))
+    try:
+        yield from in_background(
+            prepared, lambda: Progress(0, math.nan, time.perf_counter() - began, "reading")
+        )
+    except Stop:
+        stopped = True
+    restoration, file, earlier_seconds = prepared()
+    began -= earlier_seconds
+
+    def step() -> bool:
+        nonlocal moved
+        if going := restoration.step(began):
+            moved = True
+            if file and file.due:
+                file.write(restoration.so_far(), restoration.capture())
+        return going
+
+    def progress() -> Progress:
+        return restoration.progress(time.perf_counter() - began)
+
+    try:
+        while not stopped and (yield from in_background(step, progress)):
+            paused = time.perf_counter()
+            yield progress()
+            began += time.perf_counter() - paused
+    except Stop:
+        stopped = True
+    except GeneratorExit:  # An interrupt, or an error in a callback.
+        if file and moved:
+            file.write(restoration.so_far(), restoration.capture())
+        raise
+    result = restoration.result(stopped)
+    if file and moved:
+        write = functools.cache(lambda: file.write(result, restoration.capture()))
+        if not stopped:
+            with contextlib.suppress(Stop):
+                yield from in_background(write, progress)
+        write()
+    return result
+
+
+def _prepared(
+    image: Any, psf: Any, *, memory_limit: MemoryLimit, checkpoint: Any, **options: Any
+) -> tuple[Restoration, Checkpoint | None, float]:
+    """Return the restoration, resumed if possible, its checkpoint, and the seconds so far."""
+    budget = Budget.now(memory_limit)
     plan = planned(image, psf, budget, **options)
-    file = None if path is None else _checkpoint_for(path, plan, options["boundary"])
-    if saved := file and file.resume():
-        if saved["pairs"] > plan.pairs:
-            raise MemoryLimitError(
-                f"{path} was made with more memory than there is now. Free some, or raise "
-                "memory_limit."
-            )
-        plan = plan._replace(pairs=saved["pairs"])
+    auto = is_auto(options["background"])
+    file = None if checkpoint is None else _checkpoint_for(checkpoint, plan, auto)
+    # The file holds the whole image, so a limit that calls for blocks may not let it be read.
+    whole = plan.blocks.shape == plan.blocks.frame
+    if not (saved := file and file.resume(None, memory_limit if whole else None)):
+        return Restoration(plan), file, 0.0
+    plan = _as_saved(plan, saved)
+    if not budget.fits(needed := plan.needed(plan.pairs)):
+        fix = f"{checkpoint} was made with more memory than there is now. Free some, or raise "
+        budget.require(needed, plan.what, fix + "memory_limit.")
     restoration = Restoration(plan)
-    if saved:
-        restoration.restore(saved)
-        began -= saved["history"]["seconds"].iloc[-1]
-    del saved
-    return (yield from stepped(restoration, began, file))
+    restoration.restore(saved)
+    return restoration, file, saved["history"]["seconds"].iloc[-1]
+
+
+def _as_saved(plan: DeconvolutionPlan, saved: dict[str, Any]) -> DeconvolutionPlan:
+    """Resume an older checkpoint with the settings that it began with.
+
+    Those are whole frames, gradients per pixel, and the tolerance that was then the default.
+    """
+    if plan.stops_by_noise and np.isnan(saved.get("squares", math.nan)).any():
+        plan = plan._replace(tolerance=float(np.clip(4 * np.sum(plan.psfs**2), 0.05, 0.5)))
+    frame = plan.blocks.frame
+    settings = replace(plan.settings, aspect=saved.get("aspect", (1.0,) * len(frame)))
+    plan = plan._replace(pairs=saved["pairs"], settings=settings)
+    return plan.with_blocks(Blocks(frame, *saved.get("blocks", (frame, plan.blocks.guard))))
 
 
 def default_options() -> dict[str, Any]:
@@ -87,7 +157,7 @@ def default_options() -> dict[str, Any]:
     return {x.name: x.default for x in parameters if x.name not in {"callback", "progress"}}
 
 
-def _checkpoint_for(path: Any, plan: Plan, boundary: str) -> Checkpoint:
+def _checkpoint_for(path: Any, plan: DeconvolutionPlan, auto_background: bool) -> Checkpoint:
     settings = plan.settings
     options = {
         "method": plan.method,
@@ -95,15 +165,19 @@ def _checkpoint_for(path: Any, plan: Plan, boundary: str) -> Checkpoint:
         "nonnegative": settings.nonnegative,
         "regulariser": "a function" if callable(settings.regulariser) else settings.regulariser,
         "strength": plan.strength,
-        "boundary": boundary,
+        "boundary": plan.boundary,
+        "voxel shape": settings.aspect if isinstance(settings.regulariser, str) else None,
     }
+    psf = plan.psfs if len(plan.psfs) > 1 else plan.psfs[0]
+    background = "auto" if auto_background else plan.background.astype(float, copy=False)
     identity = {
         "another kind of job": "deconvolve",
         "another precision": working_dtype().name,
         "another image": digest_of(plan.image, {}),
-        "another PSF": digest_of([plan.psf, plan.layout.blurred], {}),
-        "another background": digest_of(plan.background.astype(float, copy=False), {}),
+        "another PSF": digest_of([psf, plan.layout.blurred], {}),
+        "another background": digest_of(background, {}),
         **{f"another {name}": str(value) for name, value in options.items()},
     }
     code = {"another regulariser function": settings.fingerprint}
-    return Checkpoint(path, identity, code, {"Deconvolution": Deconvolution})
+    either = "another voxel shape", "another boundary"  # Older files lack the first.
+    return Checkpoint(path, identity, code, {"Deconvolution": Deconvolution}, either=either)

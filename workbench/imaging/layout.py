@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.imaging.convolution import Shape
-from workbench.imaging.stacks import Stack
+from workbench.imaging.tiff import Stack
 from workbench.runtime.errors import DataError, WorkbenchError, positive_number
 from workbench.runtime.events import warn
 
@@ -13,7 +13,7 @@ _NOT_SPACE = "CST"
 _MOST_AXES, _MOST_CHANNELS = 4, 4
 
 
-class Layout(NamedTuple):
+class AxisLayout(NamedTuple):
     blurred: tuple[int, ...]
     """The image's axes along which the PSF has an extent."""
     psf: Shape
@@ -26,10 +26,13 @@ class Layout(NamedTuple):
         """A view with the batch's axes first."""
         return np.moveaxis(array, self.blurred, range(-len(self.blurred), 0))
 
+    def batch(self, array: np.ndarray) -> Shape:
+        return self.frames(array).shape[: -len(self.blurred)]
 
-def layout_of(image: Stack, psf: Stack, voxel_size: Any) -> Layout:
+
+def layout_of(image: Stack, psf: Shape, voxel_size: Any) -> AxisLayout:
     shape = image.pixels.shape
-    sizes = _paired(shape, image.axes or "Q" * len(shape), psf.pixels.shape)
+    sizes = _paired(shape, image.axes or "Q" * len(shape), psf)
     blurred = tuple(axis for axis, size in sorted(sizes.items()) if size > 1)
     blurred = blurred or (int(np.argmax(shape)),)
     if len(blurred) > _MOST_AXES:
@@ -39,20 +42,16 @@ def layout_of(image: Stack, psf: Stack, voxel_size: Any) -> Layout:
             f"The TIFF has the axes {image.axes}, and the PSF blurs along {mixed[0]}, which is not "
             "a direction in space. If those are channels or frames, use a PSF with one axis fewer."
         )
-    for axis in image.spacing.keys() & psf.spacing.keys():
-        if not np.isclose(image.spacing[axis], psf.spacing[axis], rtol=0.05):
-            warn(
-                f"Along {axis}, the image's pixels are {image.spacing[axis]:.4g} µm and the PSF's "
-                f"{psf.spacing[axis]:.4g} µm. Resample the PSF to the image's pixels."
-            )
     axes = _letters(shape, image.axes, blurred)
-    spacing = image.spacing if voxel_size is None else _spacing(voxel_size, axes)
+    spacing = image.spacing if voxel_size is None else spacing_from(voxel_size, axes)
     psf_shape = tuple(sizes.get(axis, 1) for axis in blurred)
-    return Layout(blurred, psf_shape, axes, {x: size for x, size in spacing.items() if x in axes})
+    return AxisLayout(
+        blurred, psf_shape, axes, {x: size for x, size in spacing.items() if x in axes}
+    )
 
 
 def _paired(shape: Shape, letters: str, psf: Shape) -> dict[int, int]:
-    """From the last axis back, as NumPy broadcasts. Else, around singletons and channels."""
+    """Match axes from the last, as NumPy does. If that fails, skip singletons and channels."""
     every = list(range(len(shape)))
     long = [axis for axis in every if shape[axis] > 1]
     space = [axis for axis in long if letters[axis] not in _NOT_SPACE]
@@ -96,7 +95,7 @@ def _letters(shape: Shape, known: str, blurred: tuple[int, ...]) -> str:
     return "".join(letters)
 
 
-def _spacing(voxel_size: Any, axes: str) -> dict[str, float]:
+def spacing_from(voxel_size: Any, axes: str) -> dict[str, float]:
     space = [letter for letter in axes if letter in "ZYX"]
     sizes = list(voxel_size) if np.ndim(voxel_size) else [voxel_size] * len(space)
     if len(sizes) != len(space):

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from workbench.imaging.convolution import Shape, cropped, fast_size, filtered, transfer_function
-from workbench.imaging.regularisers import REGULARISERS
+from workbench.imaging.regularisers import REGULARISERS, Aspect
 
-# A pixel that the camera hardly sees is treated as if it saw this share.
+# The lower bound on `seen`, for pixels whose light hardly reaches the camera.
 _LEAST_SEEN = 0.1
 BARELY_SEEN = 1e-3
-"""Keeps a pixel that the camera does not see from being divided by zero."""
+"""Prevents division by zero at a pixel whose light does not reach the camera."""
 _DIMMEST_START = 1e-3
 
 
@@ -26,8 +26,9 @@ class Settings(eqx.Module):
     noise: str = eqx.field(static=True)
     nonnegative: bool = eqx.field(static=True)
     regulariser: str | Callable[[jax.Array], Any] | None = eqx.field(static=True)
-    fingerprint: str = eqx.field(static=True)
+    fingerprint: tuple[str, ...] = eqx.field(static=True)
     """Changes when the user's regulariser does, so that no stale compiled code is run."""
+    aspect: Aspect = eqx.field(static=True)
     grid: Shape = eqx.field(static=True)
 
 
@@ -38,11 +39,11 @@ class Optics(eqx.Module):
 
     def __init__(self, psf: jax.Array, shape: Shape, grid: Shape) -> None:
         self.transfer = transfer_function(psf, grid)
-        self.seen = filtered(jnp.ones(shape), self.transfer.conj(), grid).clip(min=0)
+        self.seen = filtered(jnp.ones(shape), self.transfer.conj(), grid, grid).clip(min=0)
 
 
-class Objective(eqx.Module):
-    """Its images are in units of `scale`."""
+class ImageLoss(eqx.Module):
+    """The loss of one frame or block. Its images are in units of `scale`."""
 
     settings: Settings
     optics: Optics
@@ -51,17 +52,25 @@ class Objective(eqx.Module):
     scale: jax.Array
     strength: jax.Array
 
-    def __call__(self, position: jax.Array) -> jax.Array:
-        """Scaled so that a unit step down its gradient is about one of Richardson-Lucy's."""
+    def __call__(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the objective's value and `squares`.
+
+        The value is scaled so that a gradient step of length 1 is about one Richardson-Lucy step.
+        """
         image = self.image(position)
-        return (self.misfit(self.expected(image)) + self._penalty(image)) / 4
+        expected = self.expected(image)
+        return (self.misfit(expected) + self._penalty(image)) / 4, self.squares(expected)
+
+    def squares(self, expected: jax.Array) -> jax.Array:
+        """Half the mean square of the residual, whatever the noise."""
+        return jnp.mean((expected - self.measured) ** 2) / 2
 
     def loss(self, value: Any) -> Any:
         """The objective's value for each measured pixel."""
         return 4 * value / self.measured.size
 
     def image(self, position: jax.Array) -> jax.Array:
-        """A square cannot be negative, and gives dim pixels the short steps that they need."""
+        """The image is `position` squared: never negative, with short steps for dim pixels."""
         seen = jnp.maximum(self.optics.seen, _LEAST_SEEN)
         return position**2 / seen if self.settings.nonnegative else 2 * position / jnp.sqrt(seen)
 
@@ -83,7 +92,8 @@ class Objective(eqx.Module):
         )
 
     def back_projected(self, measured: jax.Array) -> jax.Array:
-        return filtered(measured, self.optics.transfer.conj(), self.settings.grid)
+        grid = self.settings.grid
+        return filtered(measured, self.optics.transfer.conj(), grid, grid)
 
     def misfit(self, expected: jax.Array) -> jax.Array:
         if self.settings.noise == "gaussian":
@@ -94,7 +104,7 @@ class Objective(eqx.Module):
         return jnp.sum(measured * (excess - 1 - jnp.log(excess)))
 
     def above_rounding(self, expected: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Both get an offset, since an FFT leaves black pixels a little above or below zero."""
+        """Offset the measurement and `expected`, since an FFT leaves rounding in black pixels."""
         offset = 16 * jnp.finfo(expected.dtype).eps * jnp.maximum(self.measured.max(), 1)
         return self.measured + offset, jnp.maximum(expected + offset, offset / 2)
 
@@ -103,7 +113,7 @@ class Objective(eqx.Module):
         if regulariser is None:
             return 0
         if isinstance(regulariser, str):
-            return strength * REGULARISERS[regulariser](image)
+            return strength * REGULARISERS[regulariser](image, self.settings.aspect)
         # The user's function is weighed against the misfit in the user's own units.
         unit = jnp.where(self.scale > 0, self.scale, 1) ** (
             1 if self.settings.noise == "poisson" else 2
@@ -112,7 +122,7 @@ class Objective(eqx.Module):
 
 
 def grid_for(shape: Shape, psf: Shape, boundary: str) -> Shape:
-    """A PSF as large as the image has faint tails, so the two sides' margins may overlap."""
+    """The FFT grid. A PSF as large as the image has faint tails, so margins may overlap."""
     if boundary == "periodic":
         return shape
     return tuple(
@@ -122,11 +132,11 @@ def grid_for(shape: Shape, psf: Shape, boundary: str) -> Shape:
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _blurred(image: jax.Array, transfer: jax.Array, shape: Shape, grid: Shape) -> jax.Array:
-    """Its adjoint is given, since JAX's own would take a full complex transform."""
-    return cropped(filtered(image, transfer, grid), shape)
+    """Convolve, with a custom adjoint, since JAX's would use a full complex transform."""
+    return filtered(image, transfer, grid, shape)
 
 
 _blurred.defvjp(
     lambda image, transfer, shape, grid: (_blurred(image, transfer, shape, grid), transfer),
-    lambda _, grid, transfer, pull: (filtered(pull, transfer.conj(), grid), None),
+    lambda _, grid, transfer, pull: (filtered(pull, transfer.conj(), grid, grid), None),
 )

@@ -1,12 +1,16 @@
-"""Make a point-spread function, clean a measured one, and check one for use."""
+"""Make a point-spread function, clean a measured one, and prepare one for use."""
 
+import math
+import numbers
 from typing import Any
 
 import numpy as np
 import scipy.ndimage
+from jaxtyping import Float
+from scipy.interpolate import PchipInterpolator
 
 from workbench.imaging.convolution import Shape
-from workbench.imaging.stacks import as_stack, refuse_pixels
+from workbench.imaging.stacks import Calibrated, as_stack, refuse_pixels
 from workbench.runtime.errors import DataError, WorkbenchError, whole_number
 from workbench.runtime.events import warn
 
@@ -41,9 +45,11 @@ def clean_psf(measured: Any, *, background: float | None = None) -> np.ndarray:
     """A measured PSF, from an array or a TIFF, less its background, centred and of sum 1.
 
     Without `background`, it is the median of the border plus twice the border's noise. The
-    centroid of the brighter half of the peak is moved to `n // 2`, by whole pixels.
+    centroid of the brighter half of the peak is moved to `n // 2`, by whole pixels. The array
+    keeps a TIFF's voxel size.
     """
-    psf = as_stack(measured, "The PSF").pixels.astype(np.float64)
+    stack = as_stack(measured, "The PSF")
+    psf = stack.pixels.astype(np.float64)
     if background is None:
         inner = np.zeros(psf.shape, bool)
         inner[tuple(slice(1, -1) if size > 2 else slice(None) for size in psf.shape)] = True
@@ -53,11 +59,11 @@ def clean_psf(measured: Any, *, background: float | None = None) -> np.ndarray:
     psf = np.maximum(psf - background, 0)
     if not psf.max() > 0:
         raise DataError(f"No pixel of the PSF is above its background of {background:.4g}.")
-    smooth = scipy.ndimage.gaussian_filter(psf, 1, mode="constant")  # Or a hot pixel would win.
+    smooth = scipy.ndimage.gaussian_filter(psf, 1, mode="constant")  # Ignore hot pixels.
     peaks = scipy.ndimage.label(smooth > smooth.max() / 2)[0]
     centre = scipy.ndimage.center_of_mass(smooth, peaks, peaks.flat[smooth.argmax()])
     psf = scipy.ndimage.shift(psf, np.array(psf.shape) // 2 - np.round(centre), order=0)
-    return psf / psf.sum()
+    return Calibrated.of(psf / psf.sum(), stack.spacing)
 
 
 def usable_psf(psf: np.ndarray) -> np.ndarray:
@@ -77,16 +83,29 @@ def usable_psf(psf: np.ndarray) -> np.ndarray:
     return np.maximum(psf, 0, out=psf)
 
 
-def trimmed(psf: np.ndarray, image: Shape) -> np.ndarray:
-    """Of sum 1, without a black border, and without what reaches past the whole image."""
-    for axis, length in enumerate(image):
-        profile, origin = (
-            np.moveaxis(psf, axis, 0).sum(tuple(range(1, psf.ndim))),
-            psf.shape[axis] // 2,
-        )
-        lit = np.flatnonzero(profile > _NEGLIGIBLE * profile.max())
+def resampled(psf: np.ndarray, axis: int, ratio: float) -> np.ndarray:
+    """On pixels `ratio` times as wide, about the same origin, with the light that falls in each."""
+    size = psf.shape[axis]
+    edges = np.arange(size + 1) - size // 2 - 0.5
+    reach = math.ceil(-edges[0] / ratio - 0.5)
+    new_edges = np.clip(ratio * (np.arange(-reach, reach + 2) - 0.5), edges[0], edges[-1])
+    light = PchipInterpolator(edges, np.insert(psf.cumsum(axis), 0, 0, axis), axis)
+    return np.maximum(np.diff(light(new_edges), axis=axis), 0)
+
+
+def trimmed(psfs: Float[np.ndarray, "channel ..."], image: Shape) -> np.ndarray:
+    """Crop the PSFs' black borders, and any part that extends past the whole image."""
+    for axis, length in enumerate(image, start=1):
+        profile = psfs.sum(tuple(other for other in range(psfs.ndim) if other != axis))
+        origin, lit = len(profile) // 2, np.flatnonzero(profile > _NEGLIGIBLE * profile.max())
         reach = min(np.abs(lit - origin).max(initial=0), length - 1)
-        psf = psf[(slice(None),) * axis + (slice(max(origin - reach, 0), origin + reach + 1),)]
-    if not psf.any():
+        psfs = psfs[(slice(None),) * axis + (slice(max(origin - reach, 0), origin + reach + 1),)]
+    if not psfs.any():
         raise DataError("All of the PSF's light falls outside the image. Centre it with clean_psf.")
-    return psf / psf.sum()
+    return psfs
+
+
+def not_negative(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise WorkbenchError(f"{name} must be a number of at least 0, got {value!r}.")
+    return float(value)

@@ -1,13 +1,17 @@
 """What `deconvolve` returns."""
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from workbench.imaging.stacks import Stack, write_tiff
+from workbench.imaging.tiff import Stack, holds, write_tiff
 from workbench.runtime.display import Summarised, Summary, counted
+from workbench.runtime.errors import FileError, WorkbenchError
+from workbench.runtime.events import warn
+from workbench.runtime.storage import disk
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,6 +31,7 @@ class Deconvolution(Summarised):
     axes: str
     """A letter for each axis, as ImageJ names them."""
     _spacing: dict[str, float]
+    _sources: tuple[str, ...] = ()
 
     @property
     def voxel_size(self) -> tuple[float | None, ...] | None:
@@ -35,20 +40,37 @@ class Deconvolution(Summarised):
         return tuple(map(self._spacing.get, space)) if self._spacing else None
 
     def to_tiff(self, path: Any) -> None:
-        """Write the image for ImageJ, in float32, with its voxel size."""
+        """Write the image for ImageJ, in float32, with its voxel size, and never over an input."""
+        path = disk.as_path(path)
+        if os.path.isfile(path) and (
+            any(os.path.exists(source) and path.samefile(source) for source in self._sources)
+            or holds(path, self.measured)
+        ):
+            raise FileError(f"{path} is an input of this deconvolution. Name another file.")
+        if np.isnan(self.image.min()):
+            raise WorkbenchError(
+                f"The run was stopped with {np.isnan(self.image).mean():.1%} of the image not "
+                "reached, and NaN. Finish it first, or keep what there is with wb.save."
+            )
+        if is_superseded(self):
+            warn(f"{path} gets the result of an earlier run. The latest is panel.result().")
         write_tiff(path, Stack(self.image, self.axes, self._spacing))
 
-    def plot(self, plane: int | None = None, row: int | None = None) -> "Figure":
-        """Draw one plane before and after, and the profile along a row. By default, the middle."""
-        from workbench.ui.images import plot_comparison
+    def plot(self, plane: int | tuple[int, ...] | None = None, row: int | None = None) -> "Figure":
+        """Draw one plane before and after, and the profile along a row. By default, the middle.
 
-        return plot_comparison(self, plane, row)
+        For a stack with channels or frames, `plane` has an index for each axis but Y and X.
+        """
+        from workbench.plots.images import Comparison
+
+        return Comparison(self.measured, self.image, self.axes).plot(plane, row)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.image, dtype, copy=copy)
 
     def _summary(self) -> Summary:
-        last, sizes = self.history.iloc[-1], self.voxel_size or ()
+        unbegun = {"loss": np.nan, "seconds": 0}
+        last, sizes = self.history.iloc[-1] if len(self.history) else unbegun, self.voxel_size or ()
         voxel = " × ".join("?" if size is None else f"{size:.4g}" for size in sizes)
         rows = [
             ("image", f"{' × '.join(map(str, self.image.shape))}, {self.image.dtype}"),
@@ -59,3 +81,12 @@ class Deconvolution(Summarised):
         ]
         steps = counted(len(self.history), "step")
         return Summary(f"Deconvolution: {self.status} after {steps}, {last['seconds']:.1f} s", rows)
+
+
+def supersede(result: Deconvolution) -> None:
+    """Note that its panel has made a newer one. This is no field, so that it is never saved."""
+    vars(result)["_superseded"] = True
+
+
+def is_superseded(result: Deconvolution) -> bool:
+    return "_superseded" in vars(result)
