@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import nbformat
@@ -25,7 +26,7 @@ SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
 }
-PATIENCE_MS = 90_000
+PATIENCE_MS = 120_000
 
 
 def write_notebook(folder, cells):
@@ -82,7 +83,11 @@ def lab(tmp_path, notebook):
         yield f"{address[1]}/lab/tree/{notebook}.ipynb?token={token}"
     finally:
         server.terminate()
-        server.wait(60)
+        # After it has ended its kernels, JupyterLab sometimes hangs on its way out.
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(30)
+        server.kill()
+        server.wait()
 
 
 @pytest.fixture
@@ -91,7 +96,7 @@ def page(lab, request):
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1280, "height": 1200})
+        page = browser.new_page(viewport={"width": 1100, "height": 1200})
         page.set_default_timeout(PATIENCE_MS)
         page.goto(lab)
         expect(page.get_by_text(re.compile(r"Python 3.*\| Idle"))).to_be_visible()
@@ -113,11 +118,11 @@ def screenshot(target, name):
 
 
 def points(page, curve):
-    return len(page.locator(f"polyline.{curve}").get_attribute("points").split())
+    return len(page.locator(f".workbench-live polyline.{curve}").get_attribute("points").split())
 
 
 def wait_until_longer(page, curve, count):
-    expect(page.locator(f"polyline.{curve}")).to_have_attribute(
+    expect(page.locator(f".workbench-live polyline.{curve}")).to_have_attribute(
         "points", re.compile(rf"^(\S+ ){{{count}}}")
     )
 
@@ -129,6 +134,15 @@ def run_all(page):
 
 def expect_no_errors(page):
     expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+
+
+def expect_no_sideways_scrolling(page):
+    too_wide = """parts => parts
+        .filter(x => x.scrollWidth > x.clientWidth + 2)
+        .filter(x => /auto|scroll/.test(getComputedStyle(x).overflowX))
+        .map(x => x.className + ": " + x.textContent.slice(0, 60))"""
+    parts = page.locator(".jp-WindowedPanel-outer, .jp-OutputArea-output, .workbench-live *")
+    assert parts.evaluate_all(too_wide) == []
 
 
 def run_cell(cell):

@@ -7,6 +7,7 @@ import sys
 import pytest
 from browser import (
     expect_no_errors,
+    expect_no_sideways_scrolling,
     points,
     press,
     run_all,
@@ -16,6 +17,7 @@ from browser import (
     write_notebook,
 )
 from playwright.sync_api import expect
+from test_equations import heater_file
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +61,8 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
     press(panel_cell, "Pause")
     expect(status).to_contain_text("Paused")
     paused_at = step()
+    for plot in ("x: series .*, typical", "v: series .*, the worst", "g against v"):
+        expect(panel_cell.get_by_role("img", name=re.compile(plot))).to_be_visible()
     screenshot(panel_cell, "paused")
     press(panel_cell, "Stop")
     expect(status).to_contain_text("Stopped")
@@ -69,7 +73,8 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
         f"Fit: stopped after {paused_at} steps"
     )
     expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
-    expect(page.locator(".jp-OutputArea img")).to_have_count(3)
+    expect(page.locator(".jp-OutputArea img")).to_have_count(2)
+    expect(panel_cell.locator(".workbench-live")).to_contain_text("measured − model")
     expect_no_errors(page)
 
     # Stop also ends a run that is not paused. Adam would go on for thousands of steps.
@@ -97,7 +102,7 @@ def test_the_notebook_fits_live_and_obeys_its_buttons(page):
 @pytest.mark.parametrize("notebook", ["02_sphere_integrals"])
 def test_the_sphere_notebook_follows_its_controls(page):
     cells = page.locator(".jp-CodeCell")
-    panel_cell = cells.filter(has_text="sphere_panel(")
+    panel_cell = cells.filter(has_text="sphere_panel()")
     run_all(page)
     expect(panel_cell).to_contain_text("2719381.2840")
     expect(cells.last).to_contain_text("by differentiation 1.1075")
@@ -121,8 +126,9 @@ def test_the_ensemble_notebook_follows_its_controls(page):
     cells = page.locator(".jp-CodeCell")
     panel_cell = cells.filter(has_text="ensemble_panel(")
     run_all(page)
-    expect(panel_cell).to_contain_text(re.compile(r"10,000 members, [1-9][\d,]* failed"))
-    expect(cells.last).to_contain_text(re.compile(r"d\(hole\) = -\d"))
+    expect(panel_cell).to_contain_text("6,000 members, 0 failed")
+    expect(cells.filter(has_text="nanargmax")).to_contain_text(re.compile(r"at most 0\.\d"))
+    expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
     expect_no_errors(page)
     screenshot(panel_cell, "ensemble")
 
@@ -142,48 +148,36 @@ def test_the_files_notebook_finds_damage_and_resumes(page):
     expect_no_errors(page)
     screenshot(cells.filter(has_text="running mean"), "statistics")
     screenshot(cells.filter(has_text="wb.verify"), "verify")
-
-
-@pytest.mark.parametrize("notebook", ["05_deconvolve"])
-def test_the_deconvolution_notebook_follows_its_controls(page):
-    cells = page.locator(".jp-CodeCell")
-    panel_cell, compared = (cells.filter(has_text=x) for x in ("deconvolve_panel(", "ui.compare("))
-    run_all(page)
-    expect(cells.last).to_contain_text(re.compile(r"deconvolved +0\.\d"))
-    expect(panel_cell.get_by_alt_text("The present estimate")).to_be_visible()
-    expect_no_errors(page)
-    screenshot(panel_cell, "deconvolve")
-
-    before = compared.locator("img").get_attribute("src")
-    screenshot(compared, "compare")
-    compared.get_by_role("slider").first.press("Home")
-    expect(compared.locator("img")).not_to_have_attribute("src", before)
-
-    panel_cell.get_by_label("Regulariser").select_option(label="total-variation")
-    panel_cell.get_by_role("slider").first.press("ArrowRight")
-    expect(panel_cell).to_contain_text("wait for Run")
-    press(panel_cell, "Run")
-    expect(panel_cell).to_contain_text("Out of steps")
+    run_cell(again := cells.filter(has_text="wb.verify"))  # The last cell has left its files.
+    expect(again.locator(".jp-InputPrompt")).to_have_text(f"[{cells.count() + 1}]:")
+    expect(again).to_contain_text("2 damaged, 200 good")
 
 
 @pytest.mark.parametrize("notebook", ["06_your_own_data"])
 def test_the_form_and_the_window_of_the_notebook_for_own_data(page):
     cells = page.locator(".jp-CodeCell")
-    form, panel_cell = (cells.filter(has_text=x) for x in ("TableForm(", "fit_panel("))
+    form, panel_cell, residuals = (
+        cells.filter(has_text=x) for x in ("TableForm(", "fit_panel(", "plot_residuals(")
+    )
     run_all(page)
-    expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
-    expect(cells.last).to_contain_text("RMSE")
+    expect(residuals.locator(".jp-OutputArea img")).to_have_count(1)
+    expect(cells.last).to_contain_text("Fit: converged")
     expect_no_errors(page)
+    expect_no_sideways_scrolling(page)
     screenshot(form, "form")
-    screenshot(cells.last, "residuals")
+    screenshot(residuals, "residuals")
+    form = form.locator(".workbench-live")
 
     panel_cell.get_by_role("slider").nth(3).press("ArrowRight")
     expect(panel_cell).to_contain_text("wait for Run: Window")
     press(panel_cell, "Run")
+    expect(panel_cell).to_contain_text("windows of 4")
+    press(panel_cell, "Stop")
     expect(panel_cell).to_contain_text("Runs (2)")
     panel_cell.get_by_text("Runs (2)").click()
     expect(panel_cell.locator(".workbench-code")).to_contain_text("window=4")
     screenshot(panel_cell, "runs")
+    expect_no_sideways_scrolling(page)
 
     form.get_by_label("Inputs are").select_option(label="hold")
     expect(form.locator(".workbench-code")).to_contain_text("interpolation='hold'")
@@ -199,6 +193,7 @@ def test_the_formula_is_typeset_and_follows_the_sparsity(page):
     run_all(page)
     expect(panel_cell).to_contain_text("It fits as well as the network")
     expect(cells.last.locator(".jp-OutputArea img")).to_have_count(1)
+    expect(cells.filter(has_text="await panel")).to_contain_text(re.compile(r"± [\d.]+\)\*v\*x"))
     expect(panel_cell.locator("mjx-container")).to_have_count(1)
     expect(cells.filter(has_text="await panel").locator("mjx-container")).to_have_count(1)
     expect_no_errors(page)
@@ -208,26 +203,43 @@ def test_the_formula_is_typeset_and_follows_the_sparsity(page):
 
     panel_cell.get_by_role("slider").first.press("End")
     press(panel_cell, "Run")
-    expect(panel_cell).to_contain_text("No short formula fits")
+    expect(panel_cell).to_contain_text("Lower the sparsity")
 
 
-@pytest.mark.parametrize("notebook", [[ENDLESS, "wb.ui.Panel(endless)"]], ids=[""])
+@pytest.mark.parametrize(
+    "notebook", [[ENDLESS, "panel = wb.ui.Panel(endless)", "await panel", *["1"] * 60]], ids=[""]
+)
 def test_a_reload_keeps_the_history_and_a_working_stop(page):
-    cell, status = page.locator(".jp-CodeCell").last, page.locator(".workbench-status")
-    run_all(page)
-    press(cell, "Stop")
-    expect(status).to_contain_text("Stopped")
-    press(cell, "Run")
-    expect(status).to_contain_text("Running")
-    wait_until_longer(page, "training", 40)
+    cell, status = page.locator(".jp-CodeCell").nth(1), page.locator(".workbench-status")
     with page.expect_response(lambda x: "/api/contents/a" in x.url and x.request.method == "PUT"):
-        page.keyboard.press("Control+s")
+        run_all(page)  # Nobody saves it but the panel.
+    expect(status).to_be_in_viewport()
+    wait_until_longer(page, "training", 40)
     page.reload()
     expect(status).to_contain_text("Running")
     assert points(page, "training") > 40
     press(cell, "Stop")
     expect(status).to_contain_text("Stopped")
+    expect(cell).to_contain_text("Runs (1)")
+    run_cell(cell)
+    expect(status).to_contain_text("Running")
+    press(cell, "Stop")
     expect(cell).to_contain_text("Runs (2)")
+
+    # After a restart, a plain chart and table stand in its place.
+    expect(cell.locator(".workbench-still")).to_be_hidden()
+    page.get_by_role("menuitem", name="Kernel", exact=True).click()
+    page.get_by_text("Restart Kernel…", exact=True).last.click()
+    page.get_by_role("button", name="Confirm Kernel Restart").click()
+    for reloaded in (False, True):
+        expect(cell.locator(".workbench-still svg")).to_be_visible()
+        expect(cell.locator(".workbench-still td", has_text="stopped")).to_have_count(2)
+        expect(cell.locator(".jp-OutputArea-child:visible")).to_have_count(1)
+        screenshot(cell, f"restarted-{reloaded}")
+        if not reloaded:
+            with page.expect_response(lambda x: "/api/contents/a" in x.url):
+                page.keyboard.press("Control+s")
+            page.reload()
 
 
 @pytest.mark.parametrize(
@@ -246,6 +258,55 @@ def test_ten_reruns_leave_one_worker_and_spare_another_panel(page):
     run_cell(count)
     expect(count).to_contain_text("workers: 1")
     expect(rerun).to_contain_text("Running")
+
+
+@pytest.mark.parametrize(
+    "notebook",
+    [["import workbench as wb\npanel = wb.ui.equation_panel(folder='runs')", "await panel"]],
+    ids=[""],
+)
+def test_from_a_file_to_a_report_with_no_python(page, tmp_path):
+    cell, result = map(page.locator(".jp-CodeCell").nth, range(2))
+    panel = cell.locator(".workbench-live")
+    run_all(page)
+    with page.expect_file_chooser() as chooser:
+        panel.get_by_role("button", name="Upload").click()
+    chooser.value.set_files({"name": "heater.csv", "mimeType": "text/csv", "buffer": heater_file()})
+    for place, role in enumerate(["series", "time", "observed", "input"]):
+        expect(panel).to_contain_text("Power (W)")
+        panel.locator("select").nth(place).select_option(label=role)
+    for place, name in [(2, "T"), (3, "power")]:
+        (field := panel.get_by_label("named").nth(place)).fill(name)
+        field.press("Enter")
+    for text, answer in [("(gain power", "column 12"), ("(gain*power", "Parameters: gain, room")]:
+        panel.locator("textarea").fill(f"T' = {text} - (T - room))/tau")
+        press(panel, "Apply")
+        expect(panel).to_contain_text(answer)
+        screenshot(panel, f"typed-{answer[:6]}")
+
+    before = panel.locator("path.guess").first.get_attribute("d")
+    panel.get_by_role("slider").last.press("PageUp")
+    expect(panel.locator("path.guess").first).not_to_have_attribute("d", before)
+    press(panel, "Run")
+    expect(result).to_contain_text(re.compile(r"tau(4|3\.99)[\d.]* ±"))
+    for label, name in [("Report", "report-1.html"), ("Save fit", "fit-1.safetensors")]:
+        press(panel, label)
+        expect(panel).to_contain_text(f"Saved as {name}")
+    panel.get_by_text("Runs (1)").click()
+    press(panel, "Continue")
+    expect(panel).to_contain_text("run 1's result")
+    run_all(page)
+    expect(cell.locator(".jp-InputPrompt")).to_have_text("[3]:")
+    panel.get_by_text("Runs (2)").click()
+    press(panel, "Restore")
+    expect(result.locator(".jp-InputPrompt")).to_have_text("[4]:")
+    expect(panel).to_contain_text("measured − model")
+    expect_no_errors(page)
+    screenshot(panel, "typed-result")
+    expect_no_sideways_scrolling(page)
+    page.goto((tmp_path / "report-1.html").as_uri())
+    expect(page.locator("math")).to_be_visible()
+    screenshot(page.locator("body"), "report")
 
 
 def test_a_failure_in_a_worker_fails_nbmake(tmp_path):

@@ -178,9 +178,9 @@ def test_the_sphere_panel_predicts_runs_and_refuses(float64):
     panel.stop()
     assert panel.result(90).derivative == pytest.approx(2719381.2840785463, rel=1e-11)
     panel.controls["harmonics"].value = 256
-    assert "of 1.0 GB. That is too much" in shown(panel)
+    previewed = re.search(r"need about (\S+ GB) of 1.0 GB. That is too much", shown(panel))[1]
     press(panel, "Run")
-    with pytest.raises(wb.MemoryLimitError, match=r"34\.4 GB"):
+    with pytest.raises(wb.MemoryLimitError, match=f"needs about {previewed}"):
         panel.result(90)
 
     for name, value in {"harmonics": 1, "nodes": 2, "dense": False, "t": 3}.items():

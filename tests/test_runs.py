@@ -143,24 +143,40 @@ def panels():
     }
 
 
+# For each panel, a figure that every result must have.
+FIGURES = {
+    "fit": lambda fit: fit.loss,
+    "sphere": lambda study: study.derivative,
+    "ensemble": lambda throughput: throughput.solution.y["x"],
+    "deconvolve": lambda result: result.image,
+    "descent": lambda minimum: minimum.loss,
+    "discover": lambda law: float(law.expression.subs("v", 1)),
+}
+REFUSED = {"sphere": {("harmonics", 1024)}}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["fit", "sphere", "ensemble", "deconvolve", "descent", "discover"])
+@pytest.mark.parametrize("kind", FIGURES)
 def test_each_end_of_each_slider_gives_a_result_or_a_refusal(kind):
-    panel, runs = panels()[kind](), 1
+    panel, runs, refused = panels()[kind](), 1, set()
     panel.result(300)
-    for control in (x for x in panel.controls.values() if hasattr(x, "continuous_update")):
+    sliders = {name: x for name, x in panel.controls.items() if hasattr(x, "readout")}
+    for name, control in sliders.items():
         first = control.index
         for end in {0, len(control.options) - 1} - {first}:
             control.index = end
             press(panel, "Run")
             if kind == "sphere":  # Its first step does the work; the rest draws the errors.
+                until(lambda: panel._worker.future.done() or panel._worker.timeline.training)
                 panel.stop()
             runs += 1
             try:
-                panel.result(300)
-            except wb.WorkbenchError:
+                assert np.isfinite(FIGURES[kind](panel.result(300))).all(), (name, control.value)
+            except wb.MemoryLimitError:
                 assert "Failed" in shown(panel)
+                refused.add((name, control.value))
         control.index = first
+    assert refused == REFUSED.get(kind, set())
     assert len(panel.table()) == runs > 1
 
 

@@ -9,22 +9,24 @@ import traitlets
 ROUND_NUMBERS = [digit * 10**power for power in range(8) for digit in (1, 2, 5)]
 
 
-class _NoneIsAChoice(traitlets.HasTraits):
-    """To ipywidgets, None means that nothing is chosen: a menu goes blank, and a slider fails."""
+class _Index(traitlets.Int):
+    """For the value None, ipywidgets clears the index: a menu goes blank, and a slider fails.
 
-    options: Any
+    This index points at the option None instead.
+    """
 
-    @traitlets.observe("value")
-    def _propagate_value(self, change: Any) -> None:
-        self.index = [choice for _, choice in self.options].index(change.new)
-
-
-class _Slider(_NoneIsAChoice, widgets.SelectionSlider):
-    pass
+    def validate(self, control: Any, index: Any) -> Any:
+        if index is None:
+            return [choice for _, choice in control.options].index(None)
+        return super().validate(control, index)
 
 
-class Menu(_NoneIsAChoice, widgets.Dropdown):
-    pass
+class _Slider(widgets.SelectionSlider):
+    index = _Index().tag(sync=True)
+
+
+class Menu(widgets.Dropdown):
+    index = _Index().tag(sync=True)
 
 
 def slider(label: str, choices: Iterable[Any], value: Any) -> widgets.SelectionSlider:
@@ -65,4 +67,10 @@ def label_of(control: widgets.ValueWidget, value: Any) -> Any:
 def message(level: str, content: str) -> str:
     """`level` is "warn" or "error"."""
     style = "padding:2px 8px;margin:4px 0;line-height:1.4;white-space:pre-wrap"
-    return f'<div style="border-left:4px solid var(--jp-{level}-color1);{style}">{content}</div>'
+    colour = {"warn": "#f08c1e", "error": "#e5484d"}[level]
+    return block(content, f"border-left:4px solid {colour};{style}")
+
+
+def block(content: str, style: str = "") -> str:
+    """These classes stop MathJax from reading a dollar sign in a name as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{content}</div>'

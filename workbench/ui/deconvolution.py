@@ -1,65 +1,148 @@
 """The live panel, with the controls of a deconvolution."""
 
+import numbers
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import ipywidgets as widgets
+
 from workbench.imaging.deconvolve import deconvolve_job, default_options
+from workbench.imaging.optics import optical_psf
+from workbench.imaging.psf import clean_psf
 from workbench.imaging.regularisers import REGULARISERS
+from workbench.imaging.result import Deconvolution
 from workbench.imaging.steps import METHODS, RICHARDSON_LUCY
 from workbench.runtime.errors import WorkbenchError, suggest
+from workbench.runtime.events import warn
+from workbench.runtime.progress import Job
 from workbench.ui.controls import ROUND_NUMBERS, menu, slider
-from workbench.ui.images import thumbnail
+from workbench.ui.images import Viewer, thumbnail
+from workbench.ui.optics import OpticsForm
 from workbench.ui.panel import Panel
 from workbench.ui.runs import Run
 from workbench.ui.scripts import call, source_of, stopping
 
 _STRENGTHS = [number / 1e5 for number in ROUND_NUMBERS[:16]]
+_TOLERANCES = [number / 1e3 for number in ROUND_NUMBERS[:9]]
+# Where a PSF may come from, apart from typed optics.
+_GIVEN, _FILE, _BEAD, _METADATA = "as given", "a file", "a bead's file", "the image's metadata"
 
 
-def deconvolve_panel(image: Any, psf: Any, **options: Any) -> Panel:
-    """Deconvolve in the background, with live loss, memory and image. `await` the panel for it.
+def deconvolve_panel(
+    image: Any, psf: Any = None, *, optics: dict[str, Any] | None = None, **options: Any
+) -> Panel:
+    """Deconvolve in the background, then look through the result and save it.
 
-    `options` are those of `deconvolve`, without `callback` and `progress`.
+    `await` the panel for the result. The arguments set where the controls start, and other TIFFs
+    can be opened from the panel. `options` are those of `deconvolve`, without `callback` and
+    `progress`. `optics` are those of `optical_psf`, and fill in the form for a computed PSF.
     """
     for name in options.keys() - default_options().keys():
         raise WorkbenchError(
             f"deconvolve_panel has no option {name!r}. {suggest(name, default_options())}"
         )
+    if psf is not None and optics is not None:
+        raise WorkbenchError("Give deconvolve_panel a psf or its optics, and not both.")
+    given = {"image": image, "psf": psf, "background": options.pop("background", None)}
+    names = {role: source_of(x, role) for role, x in given.items()}
+    arrays = {role: x for role, x in given.items() if x is not None and not _text(x)}
+    first = _METADATA if psf is None else _GIVEN if "psf" in arrays else _FILE
     controls = {
+        "image": _file_box("Image file", image, "the path of a TIFF"),
+        "background": _file_box("Background", given["background"], "a number, auto or a TIFF"),
+        "optics": OpticsForm(list(dict.fromkeys([first, _FILE, _BEAD, _METADATA])), optics),
+        "psf": _file_box("PSF file", psf if first == _FILE else None, "the path of a TIFF"),
         "method": menu("Method", METHODS, options.pop("method", "lbfgs")),
         "regulariser": menu("Regulariser", [None, *REGULARISERS], options.pop("regulariser", None)),
         "max_steps": slider("Steps", [None, *ROUND_NUMBERS[:11]], options.pop("max_steps", None)),
         "strength": slider("Strength", [None, *_STRENGTHS], options.pop("strength", None)),
+        "tolerance": slider("Tolerance", [None, *_TOLERANCES], options.pop("tolerance", None)),
     }
+    viewer = Viewer()
 
     def enable(_: Any = None) -> None:
         controls["regulariser"].disabled = plain = controls["method"].value == RICHARDSON_LUCY
         controls["strength"].disabled = plain or controls["regulariser"].value is None
+        controls["psf"].disabled = controls["optics"].value not in (_FILE, _BEAD)
 
-    def chosen(
-        method: str, regulariser: Any, max_steps: int | None, strength: float | None
-    ) -> dict[str, Any]:
-        values: dict[str, Any] = {"method": method}
-        if method != RICHARDSON_LUCY and regulariser is not None:
-            values |= {"regulariser": regulariser, "strength": strength}
-        return (
-            ({} if max_steps is None else {"max_steps": max_steps, "tolerance": 0})
-            | options
-            | values
-        )
+    def job(**values: Any) -> Job[Deconvolution]:
+        viewer.mark_as_earlier()
+        source, path = values["optics"], values["image"].strip()
+        if not path and "image" not in arrays:
+            raise WorkbenchError("Type the path of a TIFF under Image file.")
+        if source in (_FILE, _BEAD) and not values["psf"].strip():
+            raise WorkbenchError("Type the path of a TIFF under PSF file, or choose another PSF.")
+        if source == _GIVEN and path != _text(image):
+            warn(f"This PSF was given for another image. If {path} has its own, choose it as PSF.")
+        chosen = options | _options(values, arrays.get("background"))
+        result = yield from deconvolve_job(path or image, _psf(values, psf), **chosen)
+        if result.status == "out of steps" and chosen.get("tolerance") == 0:
+            result = replace(result, status="done")
+        if source == _BEAD:  # It is an input too, which to_tiff must not replace.
+            bead = str(Path(values["psf"].strip()).expanduser().resolve())
+            result = replace(result, _sources=(*result._sources, bead))
+        viewer.show(result, f"{Path(path).stem}-deconvolved".lstrip("-"))
+        return result
 
     def script(run: Run) -> str:
-        lines, stop = stopping(run.stopped_at)
-        deconvolve = call("wb.deconvolve", *names, **chosen(**run.settings) | stop)
-        return f"import workbench as wb\n\n{lines}result = {deconvolve}"
+        (lines, stop), values = stopping(run.stopped_at), run.settings
+        source, path, file = values["optics"], values["image"].strip(), repr(values["psf"].strip())
+        if isinstance(source, dict):
+            kernel: str = call("wb.imaging.optical_psf", **source)
+        else:
+            bead = f"wb.imaging.clean_psf({file})"
+            kernel = {_GIVEN: names["psf"], _FILE: file, _BEAD: bead, _METADATA: "None"}[source]
+        chosen = options | _options(values, names["background"] if "background" in arrays else None)
+        line = call(
+            "wb.deconvolve", repr(path) if path else names["image"], kernel, **chosen | stop
+        )
+        return f"import workbench as wb\n\n{lines}result = {line}"
 
-    names = source_of(image, "image"), source_of(psf, "psf")
-
-    for name in ("method", "regulariser"):
+    for name in ("method", "regulariser", "optics"):
         controls[name].observe(enable, "value")
     enable()
-    return Panel(
-        lambda **values: deconvolve_job(image, psf, **chosen(**values)),
+    panel = Panel(
+        job,
         controls,
-        watch=lambda progress: thumbnail(progress.model),
+        show=lambda result: result._repr_html_(),
+        watch=lambda progress: "" if progress.model is None else thumbnail(progress.model),
         script=script,
     )
+    *parts, runs = panel.widget.children
+    panel.widget.children = [*parts, viewer, runs]
+    return panel
+
+
+def _text(value: Any) -> str:
+    """A path, a word or a number as it would be typed. An array has no such form."""
+    return str(value) if isinstance(value, str | os.PathLike | numbers.Real) else ""
+
+
+def _file_box(label: str, given: Any, hint: str) -> widgets.Combobox:
+    """It suggests the TIFFs beside the notebook. Left empty, it stands for a given array."""
+    hint = f"as given, or {hint}" if given is not None and not _text(given) else hint
+    files = sorted(path.name for path in Path().glob("*.[tT][iI][fF]*"))
+    return widgets.Combobox(value=_text(given), options=files, description=label, placeholder=hint)
+
+
+def _psf(values: dict[str, Any], given: Any) -> Any:
+    source, file = values["optics"], values["psf"].strip()
+    if isinstance(source, dict):
+        return optical_psf(**source)
+    return clean_psf(file) if source == _BEAD else {_GIVEN: given, _FILE: file}.get(source)
+
+
+def _options(values: dict[str, Any], given_background: Any) -> dict[str, Any]:
+    """The options of `deconvolve` that the controls stand for."""
+    chosen = {name: values[name] for name in ("method", "max_steps", "tolerance")}
+    if values["max_steps"] is not None and values["tolerance"] is None:
+        chosen["tolerance"] = 0  # So that it takes exactly that many steps.
+    if values["method"] != RICHARDSON_LUCY and values["regulariser"] is not None:
+        chosen |= {name: values[name] for name in ("regulariser", "strength")}
+    try:
+        chosen["background"] = float(text := values["background"].strip())
+    except ValueError:
+        chosen["background"] = "auto" if text.lower() == "auto" else text or given_background
+    return {name: x for name, x in chosen.items() if x is not None}

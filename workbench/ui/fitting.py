@@ -1,154 +1,333 @@
-"""The live panel, with the controls of a fit."""
+"""The live panel of a fit: its guess, its model as it trains, its result and its kept runs."""
 
-from collections.abc import Collection
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from html import escape
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import ipywidgets as widgets
+import pandas as pd
 
 from workbench.data.dataset import Dataset
-from workbench.runtime.errors import WorkbenchError, positive_number, suggest, whole_number
-from workbench.runtime.progress import Job
-from workbench.ude.fit import default_options, fit_job
-from workbench.ude.fitting.changes import CHANGEABLE
-from workbench.ude.fitting.checks import require_dataset
-from workbench.ude.fitting.choice import LEARNING_RATE, METHODS
-from workbench.ude.model import UDE, networks, require_model
-from workbench.ude.neural import Neural
+from workbench.files import save
+from workbench.runtime.errors import WorkbenchError, flag
+from workbench.runtime.events import collected_warnings
+from workbench.runtime.progress import Progress
+from workbench.runtime.storage.disk import as_path, replacing
+from workbench.ude.fitting.report import unstarted
+from workbench.ude.model import UDE, labelled
 from workbench.ude.param import Param
-from workbench.ude.result import Fit
-from workbench.ui.controls import ROUND_NUMBERS, menu, slider
+from workbench.ude.result import Fit, errors_to_show
+from workbench.ui import guesses, report
+from workbench.ui.archive import Archive
+from workbench.ui.controls import button, message
+from workbench.ui.fit_settings import FitSettings
+from workbench.ui.fit_view import FitView, Scene, ranking
 from workbench.ui.panel import Panel
-from workbench.ui.runs import LiveChanges, Run
-from workbench.ui.scripts import Source, call, source_of, stopping
+from workbench.ui.runs import Run, new_path, saved
+from workbench.ui.worker import Worker, in_turn
 
-_LEARNING_RATES = [number / 1e4 for number in ROUND_NUMBERS[:12]]
-_WIDTHS = (2, 4, 8, 16, 32, 50, 64, 128, 256)
+_SNAPSHOT_SECONDS = 10
+_UNFINISHED = "The kernel ended during this run. This is the last model that it saved."
 
 
-def fit_panel(model: UDE, data: Dataset, **options: Any) -> Panel:
-    """Fit in the background, with live loss and memory. `await` the panel for its `Fit`.
+def fit_panel(
+    model: UDE,
+    data: Dataset,
+    *,
+    start: bool = True,
+    folder: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> "FitPanel":
+    """Fit in the background, and show the model as it trains. `await` the panel for its `Fit`.
 
     `options` are those of `fit`, without `callback` and `progress`. They set where the controls
     start. Choosing another width gives each network new, untrained weights.
+
+    Args:
+        start: If false, the panel waits for Run, so that a guess can be tried first.
+        folder: Where to keep each run. Those that are there already are listed.
     """
-    require_model(model)
-    require_dataset("data", data)
-    known = list(default_options())
-    for name in options.keys() - known:
-        raise WorkbenchError(f"fit_panel has no option {name!r}. {suggest(name, known)}")
-    first_method, first_batch = options.pop("method", "auto"), options.pop("batch_size", None)
-    first_rate = positive_number(
-        "learning_rate", options.pop("learning_rate", None) or LEARNING_RATE
-    )
-    batches = [2**power for power in range(2, 11) if 2**power < len(data)]
-    controls = {
-        "series": slider("Series", [n for n in ROUND_NUMBERS if n < len(data)], len(data)),
-        "batch_size": slider(
-            "Minibatch", [None, *batches], first_batch and whole_number("batch_size", first_batch)
-        ),
-        "method": menu("Method", METHODS, first_method),
-        "learning_rate": slider("Learning rate", _LEARNING_RATES, first_rate),
-    }
-    window = options.pop("window", None)
-    lengths = [2**power for power in range(2, 14) if 2**power < data.lengths.max()]
-    controls["window"] = slider(
-        "Window",
-        [None, *lengths, max(int(data.lengths.max()), 2)],
-        window and whole_number("window", window, 2),
-    )
-    widths = [network.width for network in networks(model).values() if network.depth]
-    if widths:
-        controls["width"] = slider("Network width", _WIDTHS, max(widths))
+    return FitPanel(FitSettings(model, data, options), flag("start", start), folder)
 
-    def enable_learning_rate(_: Any = None) -> None:
-        controls["learning_rate"].disabled = controls["method"].value != "adam"
 
-    controls["method"].observe(enable_learning_rate, "value")
-    enable_learning_rate()
-    order, planned = (
-        np.random.default_rng(0).permutation(len(data)),
-        options.pop("changes", None) or {},
-    )
-    given = {name: source_of(value, name) for name, value in options.items()}
-    model_name, data_name = source_of(model, "model"), source_of(data, "data")
+class FitPanel(Panel):
+    """A `Panel` whose runs can be restored, continued and reported."""
 
-    def resized(width: int | None) -> dict[str, dict[str, Any]]:
-        wanted = width not in {None, max(widths, default=None)}
-        return {
-            name: _settings(network) | {"width": width}
-            for name, network in networks(model).items()
-            if wanted and network.depth and network.width != width
-        }
-
-    def chosen(
-        method: Any, learning_rate: float, batch_size: Any, window: Any, **_: Any
-    ) -> dict[str, Any]:
-        values = {"method": method, "batch_size": batch_size, "window": window}
-        return values | {"learning_rate": learning_rate if method == "adam" else None}
-
-    def job(series: int, changes: LiveChanges, width: int | None = None, **values: Any) -> Job[Fit]:
-        new = {name: Neural(*model.params[name].inputs, **x) for name, x in resized(width).items()}
-        changes.update(planned)
-        return fit_job(
-            _with_networks(model, new) if new else model,
-            data if series == len(data) else data[order < series],
-            changes=changes,
-            **chosen(**values) | options,
+    def __init__(self, settings: FitSettings, start: bool, folder: Any) -> None:
+        self._settings, self._starts_at_once = settings, start
+        self._archive = None if folder is None else Archive(folder)
+        self._continued: tuple[Run, Fit] | None = None
+        self._guesses = widgets.Accordion(
+            [settings.controls["guess"]], titles=["Guess"], selected_index=None if start else 0
+        )
+        self._view = FitView(settings.data, self._guess)
+        self._said, self._trouble = widgets.HTML(), widgets.HTML()
+        # Error bars and files can take long, and must not hold up the drawing.
+        self._later = in_turn("workbench results")
+        self._files = widgets.HBox(
+            [
+                button("Save fit", "save", partial(self._write, "fit", ".safetensors")),
+                button("Report", "file-text", partial(self._write, "report", ".html")),
+                self._said,
+            ]
+        )
+        self._guesses.observe(self._try_guess, "selected_index")
+        settings.controls["guess"].observe(self._try_guess, "value")
+        super().__init__(
+            lambda **_: settings.job(self._present, self._start_model),
+            settings.controls,
+            watch=self._watch_model,
+            summary=_summary,
+            script=self._code_of,
+            live=settings.live,
         )
 
-    def script(run: Run) -> str:
-        series, (lines, stop) = run.settings["series"], stopping(run.stopped_at)
-        names = [model_name, data_name]
-        if series < len(data):
-            names[1] = Source("some")
-            drawn = f"np.random.default_rng(0).permutation({len(data)})"
-            lines += f"some = {data_name}[{drawn} < {series}]\n"
-        if new := resized(run.settings.get("width")):
-            names[0] = Source("resized")
-            lines += _resizing(model, model_name, new)
-        values = chosen(**run.settings) | {"changes": dict(run.changes) or None}
-        values = {name: x for name, x in values.items() if x is not None and x != "auto"}
-        imports = "import numpy as np\n" * (series < len(data)) + "import workbench as wb\n\n"
-        return f"{imports}{lines}fit = {call('wb.fit', *names, **values | given | stop)}"
+    def restore(self, run: int) -> None:
+        """Bring back a run's settings, curves and result. `await` then gives its fit."""
+        with self._lock:
+            chosen = self._ended(run)
+            fit, warnings = self._view.later(partial(self._recalled, chosen)).result()
+            for name, value in chosen.settings.items():
+                self._set_control(name, value)
+            self._present, self._worker, self._view.guessing = chosen, self._new_worker(), False
+            self._worker.warnings = [*warnings, *chosen.notes.get("warnings", ())]
+            self._worker.recall(fit, chosen.timeline, chosen.outcome["seconds"])
+            self._redraw()
+            self._show_result(chosen, self._worker)
 
-    def live(settings: dict[str, Any]) -> Collection[str]:
-        if options.get("seeds", 1) > 1:  # Each seed counts its own steps.
-            return ()
-        return CHANGEABLE if settings["method"] == "adam" else ["batch_size"]
+    def continue_run(self, run: int) -> None:
+        """Start a new run from the model that `run` ended with."""
+        with self._lock:
+            if self._ended(run) is not self._present:
+                self.restore(run)
+            fit = self.result()
+            for name in ("guess", "width"):  # Its model has these in it.
+                self._set_control(name, self._present.settings.get(name))
+            self._continued = self._present, fit
+            self._start()
 
-    return Panel(job, controls, summary=_summary, script=script, live=live)
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the run that is on show as one HTML file."""
+        if self._worker.busy:
+            raise WorkbenchError("The fit is under way. Await it or stop it, and then report.")
+        fit, run, self._view.guessing = self.result(), self._present, False
+        self._later(self._add_errors).result()
+        self._view.later(self._view.draw).result()
+        sections = {
+            "Result": self._messages.value + self._view.html(),
+            "Model": self._model_html(fit),
+            "Data": self._settings.data._repr_html_(),
+            "Progress": self._chart.value,
+        }
+        with replacing(as_path(path)) as file:
+            file.write(report.report_html(run, sections).encode(errors="replace"))
+
+    def table(self) -> pd.DataFrame:
+        self._redraw()
+        self._later(self._add_errors).result()
+        return super().table()
+
+    def _open(self) -> None:
+        self._arrange()
+        self._take_over_cell()
+        self._list_archive()
+        if self._starts_at_once:
+            self._start()
+        self._redraw()
+        self._view.redraw()
+
+    def _arrange(self) -> None:
+        top, *middle, runs = self.widget.children
+        view, guess = self._view, self.controls["guess"]
+        top.children = [control for control in top.children if control is not guess]
+        plots = [view.numbers, view.picker, view.series, *[self._guesses] * bool(guess.rows)]
+        self.widget.children = [top, *middle, *plots, view.terms, self._files, self._trouble, runs]
+        self._runs.actions.children += (
+            button("Restore", "undo", partial(self._on_chosen_run, self.restore)),
+            button("Continue", "forward", partial(self._on_chosen_run, self.continue_run)),
+        )
+
+    def _list_archive(self) -> None:
+        """Runs that were made before the folder was named move into it."""
+        if archive := self._archive:
+            found, warnings = archive.runs()
+            runs = {run.number: run for run in found}
+            for run in self._runs.all:
+                if run.notes.get("folder") is None and run.result:
+                    run.number = archive.claim(max(runs, default=0) + 1)
+                    run.notes["folder"] = str(archive.folder)
+                    self._store(run)
+                if run.notes.get("folder") == str(archive.folder):
+                    runs[run.number] = run
+            self._runs.all = [runs[number] for number in sorted(runs)]
+            self._trouble.value = "".join(message("warn", escape(text)) for text in warnings)
+        self._refresh_runs()
+
+    def _new_run(self) -> Run:
+        run, self._start_model, self._view.guessing = super()._new_run(), None, False
+        if self._continued:
+            (earlier, fit), self._continued = self._continued, None
+            run.notes |= {"continues": earlier.number, "earlier code": earlier.code}
+            self._start_model = fit.model
+        if self._archive:
+            run.number = self._archive.claim(run.number)
+            run.notes["folder"] = str(self._archive.folder)
+        self._snapshot_at, self._said.value = time.perf_counter() + _SNAPSHOT_SECONDS, ""
+        self._view.show(Scene(self._settings.data_for(run.settings)))
+        return run
+
+    def _redraw(self) -> None:
+        super()._redraw()
+        if self._worker.paused and self._worker.latest:
+            self._view.follow(self._worker.latest, at_once=True)
+        future = self._worker.future
+        self._files.layout.display = None if future.done() and not future.exception() else "none"
+
+    def _try_guess(self, _: Any) -> None:
+        """It stays until a run's model takes its place."""
+        self._view.guessing = self._guesses.selected_index is not None
+        self._view.redraw()
+
+    def _guess(self) -> UDE:
+        return self._settings.model_for({"guess": self._settings.controls["guess"].value})
+
+    def _set_control(self, name: str, value: Any) -> None:
+        """A value that the control no longer offers leaves it as it is."""
+        control = self.controls.get(name)
+        if isinstance(control, guesses.Guesses):
+            control.set(value or {})
+        elif control is not None and value in [choice for _, choice in control.options]:
+            control.value = value
+
+    def _watch_model(self, progress: Progress) -> str:
+        if self._worker.busy:
+            self._view.follow(progress)
+            if self._archive and progress.step and time.perf_counter() > self._snapshot_at:
+                self._snapshot_at = time.perf_counter() + _SNAPSHOT_SECONDS
+                self._later(partial(self._snapshot, self._present, progress))
+        return ""
+
+    def _snapshot(self, run: Run, progress: Progress) -> None:
+        """What the folder holds if the kernel dies."""
+        fit = replace(unstarted(progress.model), loss=progress.loss, notes=(_UNFINISHED,))
+        outcome = {"status": "unfinished", "seconds": progress.seconds, "steps": progress.step}
+        run = replace(run, outcome=outcome | _summary(fit), result=fit, stopped_at=progress.step)
+        self._store(replace(run, described=self._described(run), code=self._code_of(run)))
+
+    def _described(self, run: Run) -> dict[str, Any]:
+        shown = super()._described(run) | {"Guess": guesses.described(run.settings["guess"])}
+        return shown | ({"Guess": f"run {x}'s result"} if (x := run.notes.get("continues")) else {})
+
+    def _code_of(self, run: Run) -> str:
+        with suppress(WorkbenchError):  # The guess was refused, and the run says so.
+            return self._settings.script(run)
+        return ""
+
+    def _model_html(self, fit: Fit) -> str:
+        return report.model_html(fit.model)
+
+    def _provenance(self, fit: Fit) -> dict[str, str]:
+        return report.provenance(fit.model, self._settings.data)
+
+    def _keep(self, run: Run, worker: Worker) -> None:
+        super()._keep(run, worker)
+        run.notes["warnings"] = worker.warnings[:]
+        if not worker.future.exception():
+            run.result = worker.future.result()
+            if worker.latest and worker.latest.estimates:
+                run.notes["ranked"] = ranking(worker.latest, self._view.scene.ranked)
+        self._later(partial(self._store, run))
+        if run.result:
+            self._show_result(run, worker)
+
+    def _show_result(self, run: Run, worker: Worker) -> None:
+        data, ranked = self._settings.data_for(run.settings), run.notes.get("ranked", [])
+        ranked = ranked if max(ranked, default=0) < len(data) else []
+        self._view.show(Scene(data, None, worker.future.result(), ranked, worker.warnings))
+        if self._view.watched or self._archive:
+            self._later(self._add_errors)
+
+    def _add_errors(self) -> None:
+        """They take a pass over the data, so `await` does not wait for them."""
+        for run in self._runs.all[:]:
+            if run.result and not run.notes.get("has errors"):
+                errors = {f"p.{x}": e for x, e in errors_to_show(run.result)[0].items()}
+                outcome = {}
+                for column, value in run.outcome.items():
+                    outcome[column] = value
+                    if column in errors:
+                        outcome[f"± {column}"] = errors[column]
+                run.outcome, run.notes["has errors"] = outcome, True
+                self._store(run)
+        if (fit := self._view.scene.fit) and self._view.scene.errors is None:
+            found = errors_to_show(fit)
+            with self._lock:
+                if self._view.scene.fit is fit:
+                    self._view.show(self._view.scene._replace(errors=found))
+        self._view.later(self._refresh_runs)  # After the drawing, which its plain copy holds.
+
+    def _still(self) -> str:
+        return self._chart.value + self._view.html() + self._runs.html()
+
+    def _store(self, run: Run) -> None:
+        try:
+            if run.result and "provenance" not in run.notes:
+                run.notes["provenance"] = self._provenance(run.result)
+            if self._archive and run.notes.get("folder") == str(self._archive.folder):
+                self._archive.write(run)
+        except WorkbenchError as error:
+            text = f"Run {run.number} is not kept. {error}"
+            self._trouble.value = message("error", escape(text))
+
+    def _ended(self, number: int) -> Run:
+        if self._worker.busy:
+            raise WorkbenchError("A run is under way. Stop it first.")
+        self._redraw()
+        run = self._runs.numbered(number)
+        if run.outcome.get("status", "failed") == "failed":
+            raise WorkbenchError(f"Run {number} has no result.")
+        return run
+
+    def _recalled(self, run: Run) -> tuple[Fit, list[str]]:
+        """Also gives a warning for whatever has changed since."""
+        with collected_warnings() as warnings:
+            like = self._settings.model_for(run.settings)
+            try:
+                fit = run.result or (self._archive or Archive(run.notes["folder"])).fit(run, like)
+            except WorkbenchError as error:
+                raise WorkbenchError(f"Run {run.number} cannot be restored. {error}") from None
+        then, now = run.notes.get("provenance", {}), report.provenance(like, self._settings.data)
+        changes = {
+            report.DATA: "was fitted to other data than those that are shown",
+            report.EQUATIONS: "had other equations than the panel's, or another version of JAX",
+        }
+        changed = [text for name, text in changes.items() if then.get(name) != now[name]]
+        return fit, [*warnings, *(f"Run {run.number} {text}." for text in changed)]
+
+    def _on_chosen_run(self, action: Callable[[int], None]) -> None:
+        try:
+            self._runs.said.value = ""
+            action(self._runs.chosen.value)
+        except WorkbenchError as error:
+            self._runs.said.value = message("error", escape(str(error)))
+
+    def _write(self, stem: str, suffix: str) -> None:
+        write = self.report if stem == "report" else lambda path: save(path, self.result())
+        self._said.value = "Writing…"
+        self._said.value = saved(write, new_path(Path(), stem, suffix))
 
 
 def _summary(fit: Fit) -> dict[str, Any]:
-    trained = {name for name, x in fit.model.params.items() if isinstance(x, Param)}
+    trained = {name for name, x in labelled(fit.model).items() if isinstance(x, Param)}
     numbers = {
         f"p.{name}": x for name, x in fit.params.items() if name in trained and isinstance(x, float)
     }
     return (
         {"loss": fit.loss} | ({} if fit.held_out is None else {"held out": fit.held_out}) | numbers
     )
-
-
-def _settings(network: Neural) -> dict[str, Any]:
-    """What it was made with, beside its inputs."""
-    names = "depth", "outputs", "activation", "positive", "pointwise", "seed"
-    scale = network.scale.tolist() if network.scale_given else None
-    return {name: getattr(network, name) for name in names} | {"scale": scale}
-
-
-def _with_networks(model: UDE, new: dict[str, Neural]) -> UDE:
-    return UDE(
-        model.rhs, model.states, model.params | new, observe=model.observe, initial=model.initial
-    )
-
-
-def _resizing(model: UDE, name: str, new: dict[str, dict[str, Any]]) -> str:
-    lines, usual = f"params = dict({name}.params)\n", _settings(Neural("x"))
-    for term, settings in new.items():
-        settings = {key: x for key, x in settings.items() if key == "width" or x != usual[key]}
-        if "activation" in settings:
-            settings["activation"] = Source(f"params[{term!r}].activation")
-        network = call("wb.Neural", *map(repr, model.params[term].inputs), **settings)
-        lines += f"params[{term!r}] = {network}\n"
-    kept = {key: Source(f"{name}.{key}") for key in ("observe", "initial") if getattr(model, key)}
-    return f"{lines}resized = {call('wb.UDE', f'{name}.rhs', f'{name}.states', 'params', **kept)}\n"

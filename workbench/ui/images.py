@@ -1,49 +1,111 @@
-"""Pictures of a deconvolution: before and after, with a line profile."""
+"""Look through the planes of a deconvolution, and save it."""
 
 import io
+import itertools
 import math
+import os
+import threading
+import weakref
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 import matplotlib.image
 import numpy as np
-from matplotlib.figure import Figure
 
-from workbench.imaging.result import Deconvolution
-from workbench.runtime.errors import WorkbenchError, whole_number
-from workbench.ui.figures import as_html, new_figure, panel_figure, png_tag
+from workbench.imaging.result import Deconvolution, is_superseded, supersede
+from workbench.plots.images import Comparison
+from workbench.runtime.errors import FileError, WorkbenchError
+from workbench.runtime.events import collected_warnings
+from workbench.runtime.storage import disk
+from workbench.ui.controls import button, message
+from workbench.ui.figures import as_html, panel_figure, png_tag
 
 _THUMBNAIL_PIXELS = 256
+_ROW = {"flex_flow": "row wrap"}
+_viewers: "weakref.WeakSet[Viewer]" = weakref.WeakSet()
 
 
-def plot_comparison(result: Deconvolution, plane: int | None, row: int | None) -> Figure:
-    figure, [axes] = new_figure(1, 3, (3.2, 2.7))
-    _draw(axes, result, plane, row)
-    return figure
+class Viewer(widgets.VBox):
+    """Before and after, with a slider for each axis, and a button that saves what it shows."""
+
+    def __init__(self) -> None:
+        self.result: Deconvolution | None = None
+        self._lock, self._stem = threading.RLock(), ""
+        self.notice, self.picture, self.said = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.sliders = widgets.Box(layout=_ROW)
+        self.same_scale = widgets.Checkbox(True, description="One scale for both", indent=False)
+        self.same_scale.observe(self._redraw, "value")
+        self.path = widgets.Text(description="Save as", layout={"width": "28em"})
+        saving = widgets.Box([self.path, button("Save", "save", self.save)], layout=_ROW)
+        parts = [self.notice, self.sliders, self.picture, self.same_scale, saving, self.said]
+        super().__init__(parts, layout={"max_width": "780px", "display": "none"})
+        _viewers.add(self)
+
+    def show(self, result: Deconvolution, stem: str = "deconvolved") -> None:
+        """Take the place of the last result. `stem` begins the name that is offered for a file."""
+        with self._lock:
+            if self.result is not None:
+                supersede(self.result)
+            self.result, self._stem = result, stem
+            self._stacks = stacks = Comparison(result.measured, result.image, result.axes)
+            axes = [*stacks.axes, ("Row", stacks.rows)]
+            if axes != [(x.description, x.max + 1) for x in self.sliders.children]:
+                self.sliders.children = [
+                    widgets.IntSlider(i, 0, n - 1, description=name, continuous_update=False)
+                    for (name, n), i in zip(axes, [*stacks.middle, stacks.rows // 2], strict=True)
+                ]
+                for slider in self.sliders.children:
+                    slider.disabled = not slider.max
+                    slider.observe(self._redraw, "value")
+            self.notice.value, self.said.value, self.layout.display = "", "", None
+            self._offer_name()
+            self._redraw()
+        for viewer in list(_viewers):
+            if viewer.result is not None and is_superseded(viewer.result):
+                viewer.mark_as_earlier()
+
+    def mark_as_earlier(self) -> None:
+        self.notice.value = message("warn", "This is the result of an earlier run of the panel.")
+
+    def save(self) -> None:
+        """Write the result on screen as a TIFF, and never over a file."""
+        assert self.result is not None
+        try:
+            if not (name := self.path.value.strip()):
+                raise FileError("Type a name for the file.")
+            path = disk.as_path(name if name.lower().endswith((".tif", ".tiff")) else f"{name}.tif")
+            if os.path.lexists(path):
+                raise FileError(f"{path} exists already, and was left as it is. Type another name.")
+            with self._lock, collected_warnings():  # The notice says if it is an earlier result.
+                self.result.to_tiff(path)
+        except WorkbenchError as error:
+            self.said.value = message("error", escape(str(error)))
+        else:
+            self.said.value = f"Saved as {escape(str(path))}"
+            self._offer_name()
+
+    def _offer_name(self) -> None:
+        names = (f"{self._stem}-{number}.tif" for number in itertools.count(1))
+        self.path.value = next(name for name in names if not os.path.lexists(name))
+
+    def _redraw(self, _: Any = None) -> None:
+        with self._lock:
+            figure, axes = panel_figure(3)
+            *index, row = (slider.value for slider in self.sliders.children)
+            self._stacks.draw(axes, tuple(index), row, self.same_scale.value)
+            self.picture.value = as_html(figure, "Before, after, and a line profile")
 
 
 def compare(result: Deconvolution) -> widgets.VBox:
-    """Before and after, with sliders for the plane and for the row of the profile."""
+    """Before and after, with sliders for the plane, the channel and the row of the profile."""
     if not isinstance(result, Deconvolution):
         raise WorkbenchError(
             f"compare takes the result of deconvolve, got {type(result).__name__}."
         )
-    sliders = [
-        widgets.IntSlider(size // 2, 0, size - 1, description=label, continuous_update=False)
-        for label, size in zip(("Plane", "Row"), _planes(result, result.image).shape, strict=False)
-    ]
-    picture = widgets.HTML()
-
-    def redraw(_: Any = None) -> None:
-        figure, axes = panel_figure(3)
-        _draw(axes, result, *(slider.value for slider in sliders))
-        picture.value = as_html(figure, "Before, after, and a line profile")
-
-    for slider in sliders:
-        slider.disabled = not slider.max
-        slider.observe(redraw, "value")
-    redraw()
-    return widgets.VBox([widgets.HBox(sliders), picture], layout={"max_width": "780px"})
+    viewer = Viewer()
+    viewer.show(result)
+    return viewer
 
 
 def thumbnail(frame: Any) -> str:
@@ -59,31 +121,3 @@ def thumbnail(frame: Any) -> str:
         f"width:{_THUMBNAIL_PIXELS}px;min-height:24px;max-height:400px;image-rendering:pixelated"
     )
     return png_tag(picture.getvalue(), "The present estimate", style)
-
-
-def _planes(result: Deconvolution, array: np.ndarray) -> np.ndarray:
-    places = [result.axes.index(letter) for letter in "YX" if letter in result.axes]
-    array = np.moveaxis(array, places, range(-len(places), 0))
-    return array.reshape(-1, *([1, 1, *array.shape[array.ndim - len(places) :]][-2:]))
-
-
-def _draw(axes: Any, result: Deconvolution, plane: int | None, row: int | None) -> None:
-    before, after = _planes(result, result.measured), _planes(result, result.image)
-    plane, row = _position("plane", plane, len(after)), _position("row", row, after.shape[1])
-    for ax, stack, title in zip(axes, (before, after), ("measured", "deconvolved"), strict=False):
-        pixels = stack[plane].astype(float)
-        top = np.quantile(np.nan_to_num(pixels), 0.999)
-        ax.imshow(pixels, cmap="gray", vmax=top, aspect="auto" if len(pixels) == 1 else "equal")
-        ax.axhline(row, color="C1", linewidth=0.6)
-        ax.set_title(title, fontsize=10)
-        axes[2].plot(
-            pixels[row], color="0.55" if stack is before else "C0", linewidth=1, label=title
-        )
-    axes[2].set(xlabel="x (pixels)", ylabel="intensity")
-    axes[2].legend(frameon=False, fontsize=8, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
-
-
-def _position(name: str, value: int | None, count: int) -> int:
-    if value is not None and whole_number(name, value, least=-count) >= count:
-        raise WorkbenchError(f"{name} must be below {count:,}, got {value}.")
-    return count // 2 if value is None else value % count

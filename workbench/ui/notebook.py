@@ -5,6 +5,8 @@ from pathlib import Path
 
 import jax
 
+from workbench.runtime.compilation import keep_on_disk
+
 _CACHE_BYTES = 10**9
 
 
@@ -22,6 +24,4 @@ def prepare() -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What it holds is run as code.
     except (OSError, RuntimeError):  # With no home to write in, it only compiles more often.
         return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    keep_on_disk(folder, _CACHE_BYTES)

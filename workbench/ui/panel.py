@@ -12,7 +12,6 @@ from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
-from IPython.display import display
 
 from workbench.runtime.devices import with_current_settings
 from workbench.runtime.errors import WorkbenchError
@@ -22,17 +21,18 @@ from workbench.ui.chart import chart
 from workbench.ui.controls import button, label_of
 from workbench.ui.runs import Run, Runs
 from workbench.ui.status import memory_line, messages, state_of, status_line
+from workbench.ui.waiting import until
 from workbench.ui.worker import Worker
 
-_POLL_SECONDS, _FRAME_SECONDS = 0.02, 0.25
+_POLL_SECONDS, _FRAME_SECONDS = 0.02, 0.4
 _OVERLAID = 4
 
 
 class Panel:
     """Runs `job(**values of the controls)` in a worker thread, at once and at each press of Run.
 
-    In a notebook it shows itself, and running its cell again stops it. `await panel` gives the
-    result of the latest run, or raises its error.
+    In a notebook it shows itself, and running its cell again stops it and keeps its runs.
+    `await panel` gives the result of the latest run, or raises its error.
 
     Args:
         preview: Takes the values of the controls, and gives a line about the next run.
@@ -60,12 +60,16 @@ class Panel:
     ) -> None:
         self.controls = dict(controls or {})
         self._preview, self._trains, self._summary, self._live = preview, trains, summary, live
-        self._runs = Runs(self._described, script)
+        self._script, self._runs = script, Runs()
         self._runs.overlay.observe(lambda _: self._redraw(), "value")
         self._watch = watch and with_current_settings(watch)
         self._watched: tuple[Progress | None, str] = None, ""
         # A button's handler runs in another thread, outside this one's JAX contexts.
-        self._new_worker = with_current_settings(lambda values: Worker(lambda: job(**values), show))
+        self._new_worker = with_current_settings(partial(Worker, show))
+        self._launch = with_current_settings(
+            lambda worker, values: worker.start(lambda: job(**values))
+        )
+        self._worker, self._present = self._new_worker(), Run(0, self._values())
         self._previewed = with_current_settings(self._preview_line)
         self._lock = threading.RLock()
         self._run = button("Run", "play", self.run, button_style="primary")
@@ -75,8 +79,8 @@ class Panel:
         self._next, self._outcome = widgets.HTML(), widgets.HTMLMath()
         self._status.add_class("workbench-status")
         for name, control in self.controls.items():
-            control.style.description_width = "8em"
-            control.layout.width = "28em"
+            if hasattr(control, "style"):
+                control.style.description_width, control.layout.width = "7.5em", "24.5em"
             control.observe(partial(self._control_changed, name), "value")
         self.widget = widgets.VBox(
             [
@@ -92,16 +96,13 @@ class Panel:
             layout={"max_width": "780px"},
         )
         self._next.value = self._previewed()
-        self._start()
-        self._shown_in = cells.current_execution()
-        cells.when_rerun(self.stop)
-        if cells.in_notebook():
-            display(self.widget)
+        self._output = cells.Output(self.widget)
+        self._open()
 
     def run(self) -> None:
         """Start again with the controls as they stand, unless a run is under way."""
         with self._lock:
-            if self._worker.future.done():
+            if not self._worker.busy:
                 self._redraw()  # The last run is kept before the next one begins.
                 self._start()
 
@@ -120,6 +121,8 @@ class Panel:
 
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the latest run. In a notebook, `await panel` does the same."""
+        if self._worker.idle:
+            raise WorkbenchError("This panel has not run yet. Press Run, or call its run().")
         try:
             return self._worker.future.result(timeout)
         except KeyboardInterrupt:
@@ -135,35 +138,50 @@ class Panel:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write that table as CSV."""
-        self._redraw()
+        self.table()
         self._runs.export(path)
 
     def code(self, run: int | None = None) -> str:
         """The plain Python that repeats a run, by default the latest. The first is number 1."""
         self._redraw()
-        return self._runs.code(run)
+        if self._script is None:
+            raise WorkbenchError("This panel was made without a script, so it has no code to give.")
+        present = Run(0, self._values()) if self._worker.idle else self._present
+        chosen = present if run is None else self._runs.numbered(run)
+        return chosen.code or self._script(chosen)
 
     def __await__(self) -> Generator[Any, None, Any]:
         try:
-            # Polled, because ipykernel notices an interrupt only when its event loop wakes.
-            while not self._worker.future.done():
-                yield from asyncio.sleep(_POLL_SECONDS).__await__()
+            yield from until(lambda: self._worker.future.done()).__await__()
         except asyncio.CancelledError:
             self.stop()
             raise
         return self.result()
 
     def _ipython_display_(self) -> None:
-        if cells.current_execution() != self._shown_in:
-            display(self.widget)
+        self._output.show()
+
+    def _open(self) -> None:
+        self._take_over_cell()
+        self._start()
+
+    def _take_over_cell(self) -> None:
+        """Go on with the runs of the panel that this cell made before."""
+        cells.when_rerun(self.stop)
+        if earlier := cells.predecessor(type(self).__name__, self):
+            self._runs.all = earlier._runs.all
+            self._runs.refresh()
+        self._output.show(self._still())
+
+    def _new_run(self) -> Run:
+        return Run(max((run.number for run in self._runs.all), default=0) + 1, self._values())
 
     def _start(self) -> None:
-        run = Run(len(self._runs.all) + 1, self._values())
-        self._worker = self._new_worker(
-            run.settings | ({"changes": run.changes} if self._live else {})
-        )
+        self._present = run = self._new_run()
+        self._worker = self._new_worker()
         run.timeline, self._watched = self._worker.timeline, (None, "")
         self._runs.all.append(run)
+        self._launch(self._worker, run.settings | ({"changes": run.changes} if self._live else {}))
         self._redraw()
         threading.Thread(
             target=self._follow, args=[self._worker], name="workbench panel", daemon=True
@@ -173,8 +191,8 @@ class Panel:
         return {name: control.value for name, control in self.controls.items()}
 
     def _control_changed(self, name: str, change: Any) -> None:
-        if self._is_live(name) and not self._worker.future.done():
-            self._runs.all[-1].changes.request(name, change["new"])
+        if self._is_live(name) and self._worker.busy:
+            self._present.changes.request(name, change["new"])
         self._next.value = self._previewed()
         self._redraw()
 
@@ -198,28 +216,41 @@ class Panel:
 
     def _redraw(self) -> None:
         with self._lock:
-            worker, run = self._worker, self._runs.all[-1]
-            done, waiting = worker.future.done(), worker.pause_requested
-            if done and not run.outcome:
+            worker, run = self._worker, self._present
+            done, waiting = not worker.busy, worker.pause_requested
+            if ended := done and not worker.idle and not run.outcome:
                 self._keep(run, worker)
             self._run.disabled = not done
             self._pause.disabled = self._stop.disabled = done or worker.stopping
             self._pause.description, self._pause.icon = (
                 ("Resume", "play") if waiting and not done else ("Pause", "pause")
             )
-            status = status_line(worker, self._trains) + self._pending(run, done)
-            self._status.value = f"{status}<br>{memory_line(worker.timeline)}"
-            earlier = self._runs.all[-_OVERLAID - 1 : -1] * self._runs.overlay.value
-            behind = {other.number: other.timeline for other in earlier}
+            self._status.value = status_line(worker, self._trains) + (
+                "" if worker.idle else f"{self._pending(run, done)}<br>{memory_line(run.timeline)}"
+            )
+            if worker.idle:
+                return
+            earlier = [other for other in self._runs.all if other is not run][-_OVERLAID:]
+            behind = {x.number: x.timeline for x in earlier * self._runs.overlay.value}
             self._chart.value = chart(worker.timeline, worker.seconds, self._trains, behind)
             self._messages.value = messages(worker)
             if self._watch and (latest := worker.latest) and latest is not self._watched[0]:
                 self._watched = latest, self._watch(latest)
             self._outcome.value = worker.shown or self._watched[1]
+            if ended:
+                self._refresh_runs()
+
+    def _refresh_runs(self) -> None:
+        self._runs.refresh()
+        self._output.leave(self._still())
+
+    def _still(self) -> str:
+        """What remains in the notebook when the kernel has gone."""
+        return self._chart.value + self._runs.html()
 
     def _pending(self, run: Run, done: bool) -> str:
         present = run.present_settings
-        names = [name for name, value in self._values().items() if value != present[name]]
+        names = [name for name, value in self._values().items() if value != present.get(name)]
         soon = [name for name in names if not done and self._is_live(name)]
         groups = {"at the next step": soon, "wait for Run": [x for x in names if x not in soon]}
         return "".join(
@@ -229,7 +260,7 @@ class Panel:
         )
 
     def _is_live(self, name: str) -> bool:
-        return self._live is not None and name in self._live(self._runs.all[-1].settings)
+        return self._live is not None and name in self._live(self._present.settings)
 
     def _label(self, name: str) -> str:
         return self.controls[name].description or name
@@ -253,8 +284,8 @@ class Panel:
             outcome |= {"steps": worker.latest.step, "loss": worker.latest.loss}
         if self._summary and not worker.future.exception():
             outcome |= self._summary(worker.future.result())
-        run.outcome = outcome | {"added MB": round(worker.timeline.added_at_peak / 1e6)}
         run.stopped_at = (
             worker.latest.step if worker.latest and outcome["status"] == "stopped" else None
         )
-        self._runs.ended()
+        run.described, run.code = self._described(run), self._script(run) if self._script else ""
+        run.outcome = outcome | {"added MB": round(worker.timeline.added_at_peak / 1e6)}

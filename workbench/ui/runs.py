@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,9 +14,11 @@ import ipywidgets as widgets
 import pandas as pd
 
 from workbench.runtime.display import as_table
-from workbench.runtime.errors import FileError, WorkbenchError
-from workbench.ui.controls import button
+from workbench.runtime.errors import FileError, WorkbenchError, listing
+from workbench.ui.controls import button, message
 from workbench.ui.worker import Timeline
+
+_MOST_COLUMNS = 5
 
 
 class LiveChanges(dict[int, dict[str, Any]]):
@@ -38,7 +41,7 @@ class LiveChanges(dict[int, dict[str, Any]]):
 
 @dataclass
 class Run:
-    """It holds no result, since results can be large."""
+    """What outlasts a run, and the panel that made it."""
 
     number: int
     settings: dict[str, Any]
@@ -47,6 +50,13 @@ class Run:
     stopped_at: int | None = None
     outcome: dict[str, Any] = field(default_factory=dict)
     """Empty until it has ended."""
+    described: dict[str, Any] = field(default_factory=dict)
+    """Its settings as the controls show them."""
+    code: str = ""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Whatever else its kind of panel keeps."""
+    result: Any = None
+    """Only of a fit, since other results can be large."""
 
     @property
     def present_settings(self) -> dict[str, Any]:
@@ -55,39 +65,48 @@ class Run:
 
 
 class Runs:
-    def __init__(
-        self, describe: Callable[[Run], dict[str, Any]], script: Callable[[Run], str] | None
-    ) -> None:
-        """`describe` gives a run's settings as its controls show them."""
-        self.all: list[Run] = []
-        self._describe, self._script = describe, script
+    def __init__(self) -> None:
+        self.all, self._lock = list[Run](), threading.Lock()
         self.overlay = widgets.Checkbox(True, description="Overlay earlier runs", indent=False)
-        self._table, self._code, self._said = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._chosen = widgets.Dropdown(
-            description="Python for run", style={"description_width": "8em"}
+        self._table, self._code, self.said = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.chosen = widgets.Dropdown(
+            description="Run", style={"description_width": "3em"}, layout={"width": "9em"}
         )
-        self._chosen.observe(lambda _: self._show_code(), "value")
-        export = widgets.HBox(
-            [self.overlay, button("Export", "download", self._export), self._said]
-        )
-        parts = [self._table, export, *[self._chosen, self._code] * bool(script)]
+        self.chosen.observe(lambda _: self._show_code(), "value")
+        self.actions = widgets.HBox([self.chosen])
+        export = widgets.HBox([self.overlay, button("Export", "download", self._export)])
+        parts = [self._table, export, self.actions, self.said, self._code]
         self.widget = widgets.Accordion([widgets.VBox(parts)], titles=["Runs"])
 
-    def ended(self) -> None:
-        table = self.table()
-        alike = [
-            x
-            for x in self._describe(self.all[0])
-            if table[x].astype(str).nunique(dropna=False) == 1
-        ]
-        self._table.value = as_table(table.drop(columns=alike))  # So that the results are in view.
-        self.widget.titles = [f"Runs ({len(self.all)})"]
-        self._chosen.options = [run.number for run in self.all]
-        self._chosen.value = self.all[-1].number
+    def refresh(self) -> None:
+        with self._lock:
+            self._table.value = self.html()
+            ended = tuple(run.number for run in self.all if run.outcome)
+            if ended and ended != self.chosen.options:
+                self.widget.titles = [f"Runs ({len(ended)})"]
+                self.chosen.options = ended
+                self.chosen.value = ended[-1]
+
+    def html(self) -> str:
+        """Without the settings that never differed. Too many columns go on in a table below."""
+        table, settings = self.table(), {name for run in self.all for name in run.described}
+        alike = [x for x in table if x in settings and len(set(map(str, table[x]))) == 1]
+        for name in [x for x in table if f"± {x}" in table]:
+            table[name] = list(map(_with_error, table[name], table.pop(f"± {name}")))
+        names = [x for x in table.columns[1:] if x not in alike]
+        parts = (names[i : i + _MOST_COLUMNS] for i in range(0, len(names), _MOST_COLUMNS))
+        return "<br>".join(as_table(table[["run", *part]]) for part in parts)
 
     def table(self) -> pd.DataFrame:
         ended = [run for run in self.all if run.outcome]
-        return pd.DataFrame([{"run": x.number} | self._describe(x) | x.outcome for x in ended])
+        return pd.DataFrame([{"run": x.number} | x.described | x.outcome for x in ended])
+
+    def numbered(self, number: int) -> Run:
+        for run in self.all:
+            if run.number == number:
+                return run
+        known = listing(run.number for run in self.all).replace("'", "")
+        raise WorkbenchError(f"There is no run {number!r}. The runs are: {known}.")
 
     def export(self, path: Any) -> None:
         table = self.table().map(_as_text).rename(columns=_as_text)
@@ -96,33 +115,40 @@ class Runs:
         except OSError as error:
             raise FileError(f"{path} cannot be written: {error}.") from None
 
-    def code(self, number: int | None) -> str:
-        if self._script is None:
-            raise WorkbenchError("This panel was made without a script, so it has no code to give.")
-        if number is not None and number not in range(1, len(self.all) + 1):
-            raise WorkbenchError(f"run must be from 1 to {len(self.all)}, got {number!r}.")
-        return self._script(self.all[(number or 0) - 1])
-
     def _export(self) -> None:
-        names = (Path(f"runs-{number}.csv") for number in itertools.count(1))
-        path = next(name for name in names if not name.exists())
-        try:
-            self.export(path)
-        except FileError as error:
-            self._said.value = escape(str(error))
-        else:
-            self._said.value = f"Saved as {path}"
+        self.said.value = saved(self.export, new_path(Path(), "runs", ".csv"))
 
     def _show_code(self) -> None:
-        if self._script and self._chosen.value:
-            self._code.value = code_box(self.code(self._chosen.value))
+        code = self.chosen.value and self.numbered(self.chosen.value).code
+        self._code.value = code_box(code) if code else ""
+
+
+def saved(write: Callable[[Path], None], path: Path) -> str:
+    """Write a file for a button, and give the line that says how it went."""
+    try:
+        write(path)
+    except WorkbenchError as error:
+        return message("error", escape(str(error)))
+    return f"Saved as {escape(str(path))}"
+
+
+def new_path(folder: Path, stem: str, suffix: str) -> Path:
+    """A button overwrites nothing."""
+    paths = (folder / f"{stem}-{number}{suffix}" for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def code_box(code: str) -> str:
     """One click selects all of it."""
-    style = "user-select:all;white-space:pre-wrap;line-height:1.4;padding:6px;"
+    style = (
+        "user-select:all;white-space:pre-wrap;line-height:1.4;overflow-wrap:anywhere;padding:6px;"
+    )
     style += "background:var(--jp-cell-editor-background)"
     return f'<pre class="workbench-code" style="{style}">{escape(code)}</pre>'
+
+
+def _with_error(value: float, error: float) -> Any:
+    return value if pd.isna(error) else f"{value:.6g} ± {error:.2g}"
 
 
 def _as_text(cell: Any) -> Any:

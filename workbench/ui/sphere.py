@@ -1,108 +1,163 @@
 """The live panel, with the controls of a tensor of spherical-harmonic integrals."""
 
+import math
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
 
-from workbench.runtime.devices import working_dtype, working_epsilon
+from workbench.runtime.devices import working_epsilon
 from workbench.runtime.display import byte_size
+from workbench.runtime.errors import WorkbenchError
 from workbench.runtime.memory import Budget, MemoryLimit, parse_limit
+from workbench.sphere.integrand import INDEXINGS, Integrand, example_weight
 from workbench.sphere.rules import RULES
-from workbench.sphere.study import INDEXINGS, Setting, Study, study_job
+from workbench.sphere.study import TOO_MUCH, Setting, Study, study_job
 from workbench.ui.controls import slider
 from workbench.ui.figures import as_html, panel_figure
 from workbench.ui.panel import Panel
-from workbench.ui.runs import Run
-from workbench.ui.scripts import Source, call
+from workbench.ui.scripts import Source, call, source_of
 
 _HARMONICS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 256, 512, 1024)
 _NODES = (None, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 256, 512, 1024, 2048, 4096)
 _FIELDS = (-40, -10, -1.5, 0, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 40)
+# For the settings that the user's own integral leaves no choice of.
+_UNSET: dict[str, Any] = {"indexing": "", "t": math.nan, "nodes": None, "rule": "gauss-legendre"}
 
 
-def sphere_panel(*, memory_limit: MemoryLimit = None) -> Panel:
-    """Differentiate the sum of T[i,j,k,l] = ∫ Y_i Y_j Y_k Y_l exp(t cos θ) dΩ, and show its cost.
+def sphere_panel(
+    *,
+    weight: Any = None,
+    l: Any = None,
+    m: Any = None,
+    legs: int | None = None,
+    conjugate: Sequence[int] | None = None,
+    real: bool | None = None,
+    memory_limit: MemoryLimit = None,
+) -> Panel:
+    """Sum T[i,j,k,l] = ∫ Y_i Y_j Y_k Y_l weight dΩ, and show the sum's error and its cost.
 
-    `await` the panel for a result with `.value` and `.derivative`.
+    `await` the panel for a result with `.value`, `.derivative` and `.status`.
+
+    Args:
+        weight: As for `Kernel`, and exp(t cos θ) by default. With a further argument `t`, as in
+            `weight(theta, phi, t)`, it gets a slider for t, and the sum is differentiated in t.
+        l, m, legs, conjugate, real: As for `Kernel`. The slider for D takes the first D harmonics.
     """
-    limit, runs = parse_limit(memory_limit), []
+    integrand = Integrand(weight, l, m, legs=legs, conjugate=conjugate, real=real)
+    limit, name, count = parse_limit(memory_limit), source_of(weight, "weight"), integrand.count
+    sizes = [size for size in _HARMONICS if size <= (count or size)]
+    controls = {"harmonics": slider("D", sizes, count or 64)}
+    if count is None:
+        controls["indexing"] = widgets.Dropdown(description="Indexing", options=list(INDEXINGS))
+    if callable(integrand.weight):
+        controls["nodes"] = slider("Nodes", _NODES, None)
+        controls["rule"] = widgets.Dropdown(description="Rule", options=list(RULES))
+    if integrand.t is not None:
+        controls["t"] = slider("t", _FIELDS, integrand.t)
     forms = [("dense", True), ("contracted", False)]
-    controls = {
-        "harmonics": slider("D", _HARMONICS, 64),
-        "indexing": widgets.Dropdown(description="Indexing", options=list(INDEXINGS)),
-        "nodes": slider("Nodes", _NODES, None),
-        "rule": widgets.Dropdown(description="Rule", options=list(RULES)),
-        "t": slider("t", _FIELDS, 1.5),
-        "dense": widgets.Dropdown(description="Tensor", options=forms),
-    }
+    controls["dense"] = widgets.Dropdown(description="Tensor", options=forms)
+
+    def setting(values: dict[str, Any]) -> Setting:
+        return Setting(**_UNSET | values, memory_limit=limit)
 
     def preview(**values: Any) -> str:
-        needed, budget = Setting(**values).estimate(), Budget.now(limit).size
-        refused = " That is too much: contract it, or lower D." * (needed > budget)
+        needed, budget = setting(values).estimate(integrand), Budget.now(limit).size
+        refused = f" That is too much. {TOO_MUCH}" * (needed > budget)
         return f"These settings need about {byte_size(needed)} of {byte_size(budget)}.{refused}"
 
-    def show(study: Study) -> str:
-        if study.slice is None:
-            return study._repr_html_()
-        runs.append(study)
-        figure, (errors, memory, picture) = panel_figure(3)
-        _draw_errors(errors, study)
-        _draw_memory(memory, study.setting, runs)
-        _draw_slice(picture, study.slice)
-        return study._repr_html_() + as_html(figure, "Error, memory and a slice of the tensor")
-
     return Panel(
-        lambda **values: study_job(Setting(**values, memory_limit=limit)),
+        lambda **values: study_job(setting(values), integrand),
         controls,
         preview=preview,
-        show=show,
+        show=lambda study: study._repr_html_() + _drawn(study, integrand),
         trains=False,
-        summary=lambda study: {"value": study.value, "derivative": study.derivative},
-        script=_script,
+        summary=_columns,
+        script=lambda run: _script(setting(run.settings), integrand, name),
     )
 
 
-def _script(run: Run) -> str:
-    setting = Setting(**run.settings)
-    degrees, orders = np.broadcast_arrays(*INDEXINGS[setting.indexing](setting.harmonics))
+def _columns(study: Study) -> dict[str, Any]:
+    _, estimate, actual = study.chosen or (0, math.nan, math.nan)
+    figures = {"derivative": study.derivative, "error estimate": estimate, "error of sum": actual}
+    return {"value": study.value} | {name: x for name, x in figures.items() if not np.isnan(x)}
+
+
+def _script(setting: Setting, integrand: Integrand, name: str) -> str:
+    l, m = (
+        x.tolist() if isinstance(x, np.ndarray) else x
+        for x in integrand.harmonics(setting.harmonics, setting.indexing)
+    )
     fixed = {"nodes": setting.nodes, "tolerance": Source("jnp.inf")} if setting.nodes else {}
-    kernel = call("wb.sphere.Kernel", "l", "m", rule=setting.rule, **fixed)
-    field = "lambda theta, phi: jnp.exp(t * jnp.cos(theta))"
-    total = f"kernel.tensor({field}).sum()" if setting.dense else f"kernel.sum({field})"
-    return (
-        "import jax\nimport jax.numpy as jnp\nimport workbench as wb\n\n"
-        f"l = {degrees.tolist()}\nm = {orders.tolist() if orders.any() else 0}\nkernel = {kernel}\n"
-        f"total = lambda t: {total}.real\n"
-        f"value, derivative = jax.value_and_grad(total)({float(setting.t)})"
-    )
+    kernel = call("wb.sphere.Kernel", "l", "m", **integrand.options, rule=setting.rule, **fixed)
+    imports = "import jax\nimport jax.numpy as jnp\nimport workbench as wb\n"
+    if integrand.weight is example_weight:
+        name = "lambda theta, phi: jnp.exp(t * jnp.cos(theta))"
+    elif integrand.is_factory:
+        name = f"{name}(t)"
+    elif integrand.t is not None:
+        name, imports = f"partial({name}, t=t)", f"from functools import partial\n\n{imports}"
+    total = f"kernel.tensor({name}).sum()" if setting.dense else f"kernel.sum({name})"
+    lines = [imports, f"l = {l}", f"m = {m}", f"kernel = {kernel}"]
+    if integrand.t is None:
+        return "\n".join([*lines, f"value = {total}"])
+    last = f"value, derivative = jax.jvp(total, ({float(setting.t)},), (1.0,))"
+    return "\n".join([*lines, f"total = lambda t: {total}", last])
+
+
+def _drawn(study: Study, integrand: Integrand) -> str:
+    if study.slice is None or study.costs is None:
+        return ""
+    figure, ((errors, picture), (seconds, memory)) = panel_figure(2, rows=2)
+    _draw_errors(errors, study)
+    _draw_slice(picture, study.slice)
+    sizes, first, second, added = np.transpose(sorted(study.costs))
+    seconds.loglog(sizes, first, "o--", color="0.55", label="first call, with any compiling")
+    seconds.loglog(sizes, second, "o-", label="second call")
+    limits = min(*first, *second) / 4, 4 * max(*first, *second)  # Wide enough for a labelled tick.
+    seconds.set(xlabel="D", ylabel="time (s)", ylim=limits)
+    _draw_estimates(memory, study.setting, integrand)
+    # Less than a megabyte fits in what the process already holds.
+    memory.loglog(sizes, np.maximum(added / 1e6, 1), "ko", label="measured, or under 1 MB")
+    for ax in (seconds, memory):
+        ax.set_xscale("log", base=2)
+        ax.legend(frameon=False, fontsize=8)
+    return as_html(figure, "Error against nodes, a slice, and time and memory against D")
 
 
 def _draw_errors(ax: Any, study: Study) -> None:
+    ax.set(xlabel="nodes", ylabel="relative error")
+    if not study.errors or not study.chosen:
+        why = (
+            "No count of nodes\nresolves this weight." if study.setting.nodes else "A map is exact."
+        )
+        ax.text(0.5, 0.5, why, ha="center", va="center")
+        return
     nodes, estimate, actual = np.maximum(study.errors, working_epsilon()).T
     ax.semilogy(nodes, estimate, ".--", label="estimate, any entry")
-    ax.semilogy(nodes, actual, ".-", label="actual, the sum")
-    if study.chosen:
-        ax.axvline(study.chosen.nodes, color="0.6", linewidth=1, label="this run")
-    ax.set(xlabel="nodes", ylabel="relative error", xlim=(0, None))
+    if not np.isnan(actual).all():
+        ax.semilogy(nodes, actual, ".-", label="actual, the sum")
+    ax.axvline(study.chosen.nodes, color="0.6", linewidth=1, label="this run")
+    ax.set_xlim(0, None)
     ax.legend(frameon=False, fontsize=8)
 
 
-def _draw_memory(ax: Any, setting: Setting, runs: list[Study]) -> None:
-    counts = np.array([count for count in _HARMONICS if count >= 4])
-    ax.loglog(counts, working_dtype().itemsize * counts**4 / 1e6, color="0.6", label="D⁴ numbers")
+def _draw_estimates(ax: Any, setting: Setting, integrand: Integrand) -> None:
+    most = integrand.count or 4 * setting.harmonics
+    sizes = sorted({most, *(4**power for power in range(6) if 4**power < most)})
     for dense, label in [(True, "dense, estimate"), (False, "contracted, estimate")]:
-        needs = [setting._replace(harmonics=int(n), dense=dense).estimate() / 1e6 for n in counts]
-        ax.loglog(counts, needs, "--", label=label)
-    # Less than a megabyte fits in what the process already holds.
-    points = [(run.setting.harmonics, max(run.added_bytes / 1e6, 1)) for run in runs]
-    ax.loglog(*zip(*points, strict=True), "ko", markersize=4, label="measured")
-    ax.set(xlabel="D", ylabel="memory (MB)", ylim=(0.1, 1e6))
-    ax.legend(frameon=False, fontsize=8, loc="upper left")
+        needs = {}
+        for size in sizes:
+            with suppress(WorkbenchError):  # Even the nodes may not fit at a larger D.
+                needs[size] = setting._replace(harmonics=size, dense=dense).estimate(integrand)
+        ax.loglog(list(needs), np.divide(list(needs.values()), 1e6), "--", label=label)
+    ax.set(xlabel="D", ylabel="memory (MB)")
 
 
 def _draw_slice(ax: Any, entries: np.ndarray) -> None:
-    limit = np.abs(entries).max()
-    ax.figure.colorbar(ax.imshow(entries, cmap="RdBu_r", vmin=-limit, vmax=limit), shrink=0.8)
+    limit = np.abs(entries).max() or 1
+    picture = ax.imshow(entries.real, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    ax.figure.colorbar(picture, label="Re " * np.iscomplexobj(entries) + "T[i, j, 0, …]")
     ax.set(xlabel="j", ylabel="i")
-    ax.set_title("T[i, j, 0, 0]", fontsize=10)

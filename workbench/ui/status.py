@@ -1,5 +1,6 @@
 """The lines under a panel's buttons: its state, its memory, and its warnings and errors."""
 
+import math
 import traceback
 from html import escape
 
@@ -25,10 +26,16 @@ def state_of(worker: Worker) -> str:
 
 
 def status_line(worker: Worker, trains: bool) -> str:
+    if worker.idle:
+        return "<b>Ready</b> · press Run to start"
     parts = [f"<b>{escape(state_of(worker).capitalize())}</b>", f"{worker.seconds:.1f} s"]
     if (progress := worker.latest) and (trains or not worker.future.done()):
         loss = [f"loss {progress.loss:.4g}"] * trains
         parts += [f"step {progress.step:,}", *loss, escape(progress.activity)]
+        if progress.this_pass and worker.busy:
+            done, left = progress.this_pass
+            bar = f'<progress value="{done:.2f}" style="width:5em"></progress>'
+            parts.append(f"this pass {bar} {done:.0%}, about {math.ceil(left):,} s left")
     return " · ".join(parts)
 
 

@@ -1,68 +1,102 @@
 """Choose a file, and give its columns their roles."""
 
+import math
 import os
+from collections.abc import Callable
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ipywidgets as widgets
-from IPython.display import display
 
 from workbench.data.dataset import Dataset
-from workbench.data.reading.columns import Arrays, Wanted, position_of
+from workbench.data.reading.cells import NAME_THE_MARK
+from workbench.data.reading.columns import Arrays, Column, Wanted, position_of
+from workbench.data.reading.delimited import SEPARATORS
 from workbench.data.reading.folders import files_of
 from workbench.data.reading.formats import opened
-from workbench.data.table import checked_role, read_table
-from workbench.runtime.errors import DataError, WorkbenchError
+from workbench.data.table import as_list, checked_missing, checked_role, read_table
+from workbench.runtime.errors import DataError, WorkbenchError, listing
 from workbench.runtime.events import collected_warnings
+from workbench.runtime.storage.disk import replacing
 from workbench.ui import cells
 from workbench.ui.controls import Menu, message
-from workbench.ui.runs import code_box
+from workbench.ui.runs import code_box, new_path
 from workbench.ui.scripts import call
 
 _ROLES = {"unused": None, "time": "time", "series": "series"}
 _ROLES |= {"observed": "observed", "input": "inputs", "constant": "constants"}
+_ROLES |= {"event": "events", "standard deviation": "sigma"}
+_UNNAMED = {None, "time", "series"}
+_DECIMAL_MARKS = {".": "point", ",": "comma"}
 _MOST_COLUMNS, _MOST_FILES = 40, 200
 _LABELLED = {"style": {"description_width": "8em"}, "continuous_update": False}
+_UPLOADS = Path("uploads")
+
+
+class _Row(NamedTuple):
+    """One column's controls."""
+
+    column: Column
+    role: widgets.Dropdown
+    name: widgets.Text
+    """In the model. For standard deviations, the quantities that they belong to."""
+    missing: widgets.Text
 
 
 class TableForm:
     """`options` are those of `read_table`, and set where the form starts. `.data` is its dataset.
 
-    The file may be typed or picked from a list. The form shows what was understood, or why not.
+    The file may be typed, picked or uploaded. The form shows what was understood, or why not.
+    When its cell is run again with the same arguments, it keeps what was chosen in it.
     """
 
     def __init__(self, source: str | os.PathLike[str] = "", **options: Any) -> None:
-        self._first = {role: options.pop(role, None) for role in filter(None, _ROLES.values())}
-        dt, kind = options.pop("dt", None), options.get("interpolation")
-        if isinstance(kind, str):
-            del options["interpolation"]
-        self._options, self._columns = options, list[tuple[str | int, Any, Any]]()
-        self.file = widgets.Combobox(
+        earlier = cells.predecessor(f"form of {(source, options)!r}", self)
+        if hasattr(earlier, "_data"):  # It was not refused.
+            source, options = earlier.file.value, earlier.state()
+        self._build(source, options, strict=earlier is None)
+        self._output.show(self._outcome.value)
+
+    def _build(self, source: Any, options: dict[str, Any], strict: bool) -> None:
+        self.code = ""
+        self._changed: Callable[[], None] = lambda: self._output.leave(self._outcome.value)
+        self._first = {key: options.pop(key, None) for key in [*_ROLES.values(), "missing"] if key}
+        dt = options.pop("dt", None)
+        self._columns, self._opened = list[_Row](), ""
+        self.file: widgets.Combobox = widgets.Combobox(
             os.fspath(source),
             options=_nearby(source),
             description="File",
-            layout={"width": "50em"},
+            layout={"flex": "1"},
             **_LABELLED,
         )
-        self.dt = widgets.FloatText(dt or 1, description="Interval, dt", **_LABELLED)
+        self.dt = widgets.FloatText(
+            1 if dt is None else dt, description="Interval, dt", **_LABELLED
+        )
+        is_one_kind = isinstance(options.get("interpolation"), str)
         self.interpolation = widgets.Dropdown(
-            options=["guess", "hold", "linear", "cubic"],
-            value=kind if isinstance(kind, str) else "guess",
+            options=["guess", "hold", "next", "linear", "cubic"],
+            value=options.pop("interpolation") if is_one_kind else "guess",
             description="Inputs are",
             style=_LABELLED["style"],
         )
-        self._rows, self._outcome = widgets.VBox(), widgets.HTML()
-        parts = [self.file, self._rows, widgets.HBox([self.dt, self.interpolation]), self._outcome]
+        self.separator = _menu("Separator", SEPARATORS, options.pop("separator", None))
+        self.decimal = _menu("Decimal mark", _DECIMAL_MARKS, options.pop("decimal", None))
+        self._options, self._rows, self._outcome = options, widgets.VBox(), widgets.HTML()
+        self.upload = widgets.FileUpload(layout={"width": "9em"})
+        self.upload.observe(lambda _: self._take_upload(), "value")
+        file = widgets.HBox([self.file, self.upload])
+        parts = [file, self._rows, widgets.HBox([self.separator, self.decimal])]
+        parts += [widgets.HBox([self.dt, self.interpolation]), self._outcome]
         self.widget = widgets.VBox(parts, layout={"max_width": "780px"})
         self._data: Dataset | WorkbenchError
-        self._open(keeping=False)
-        self.file.observe(lambda _: self._open(keeping=True), "value")
-        for control in (self.dt, self.interpolation):
+        self._output = cells.Output(self.widget)
+        self._open(strict)
+        for control in (self.file, self.separator):
+            control.observe(lambda _: self._open(strict=False), "value")
+        for control in (self.dt, self.interpolation, self.decimal):
             control.observe(lambda _: self._read(), "value")
-        self._shown_in = cells.current_execution()
-        if cells.in_notebook():
-            display(self.widget)
 
     @property
     def data(self) -> Dataset:
@@ -71,79 +105,184 @@ class TableForm:
         return self._data
 
     @property
-    def roles(self) -> dict[str | int, widgets.Dropdown]:
+    def roles(self) -> dict[Column, widgets.Dropdown]:
         """Each column's menu."""
-        return {column: role for column, role, _ in self._columns}
+        return {row.column: row.role for row in self._columns}
 
     def _ipython_display_(self) -> None:
-        if cells.current_execution() != self._shown_in:
-            display(self.widget)
+        self._output.show()
 
-    def _open(self, keeping: bool) -> None:
-        """Columns keep their roles in another file that has them too."""
-        wanted = (self._chosen() if self._columns else None) if keeping else None
-        self._first, self._columns, rows = wanted or self._first, [], []
+    def _take_upload(self) -> None:
+        """It becomes a file, so that the call which the form shows can read it again."""
+        for sent in self.upload.value:
+            path = _UPLOADS / Path(sent["name"]).name
+            if path.exists() and not (path.is_file() and path.read_bytes() == sent["content"]):
+                path = new_path(_UPLOADS, path.stem, path.suffix)
+            try:
+                with replacing(path) as file:
+                    file.write(sent["content"])
+            except WorkbenchError as error:
+                return self._refuse(error)
+            self.file.value = str(path)
+        return None
+
+    def _open(self, strict: bool) -> None:
+        """Columns keep their roles in another file that has them too. Else `strict` refuses it."""
+        source, rows = self.file.value.strip(), []
+        self._first, self._columns = self._chosen() or self._first, []
         try:
-            if not self.file.value.strip():
+            if not source:
                 raise DataError("Choose a file, a folder or a pattern such as runs/*.csv.")
-            labels, samples = _preview(self.file.value.strip(), self._options.get("sheet"))
-            assigned = _assigned(self._first, labels, len(samples), strict=not keeping)
+            if self._opened not in {"", source}:
+                self._forget_file()
+            labels, samples = _preview(source, self._options.get("sheet"), self.separator.value)
+            assigned = _assigned(self._first, labels, len(samples), strict)
         except WorkbenchError as error:
             self._rows.children = ()
             return self._refuse(error)
+        self._opened, self._columns = source, []
         for place, sample in enumerate(samples):
             label = labels[place] if place < len(labels) else ""
-            role, name = assigned.get(place, (None, label or f"column{place}"))
+            role, name, codes = assigned.get(place, (None, label or f"column{place}", ""))
             if place >= _MOST_COLUMNS and role is None:
                 continue
-            menu = Menu(options=list(_ROLES.items()), layout={"width": "9em"})
-            menu.value = role
-            text = widgets.Text(name, description="named", continuous_update=False)
-            for control in (menu, text):
-                control.observe(lambda _: self._read(), "value")
-            self._columns.append(
-                (label if label and labels.count(label) == 1 else place, menu, text)
+            row = _Row(
+                label if label and labels.count(label) == 1 else place,
+                Menu(options=list(_ROLES.items()), layout={"width": "12em"}),
+                _field(name, "named"),
+                _field(codes, "missing", placeholder="e.g. -999; n.d."),
             )
+            row.role.value = role
+            for control in row[1:]:
+                control.observe(lambda _: self._read(), "value")
+            self._columns.append(row)
             heading = f"<b>{escape(label or f'column {place}')}</b> {escape(sample)}"
-            rows.append(widgets.HBox([widgets.HTML(heading, layout={"width": "22em"}), menu, text]))
+            rows.append(widgets.HBox([widgets.HTML(heading, layout={"width": "19em"}), *row[1:]]))
         self._rows.children = rows
         return self._read()
 
+    def _forget_file(self) -> None:
+        """What was said of one file would misread the next in silence."""
+        self._opened = ""
+        self.dt.value, self.decimal.value, self.separator.value = 0, None, None
+
+    def state(self) -> dict[str, Any]:
+        """The options that would start a form where this one stands."""
+        return (self._chosen() or self._first) | self._settings() | {"dt": self.dt.value}
+
+    def _settings(self) -> dict[str, Any]:
+        kind = self.interpolation.value
+        settings = {"separator": self.separator.value, "decimal": self.decimal.value}
+        settings["interpolation"] = None if kind == "guess" else kind
+        return self._options | {name: x for name, x in settings.items() if x is not None}
+
     def _chosen(self) -> dict[str, Any]:
+        """The columns' part of the call to `read_table`."""
         chosen: dict[str, Any] = {}
-        for column, menu, text in self._columns:
-            if menu.value in {"time", "series"}:
-                chosen.setdefault(menu.value, column)
-            elif menu.value:
-                chosen.setdefault(menu.value, {})[text.value.strip()] = column
+        for column, role, name, _ in self._columns:
+            if role.value in {"time", "series"}:
+                earlier = chosen.get(role.value)
+                chosen[role.value] = column if earlier is None else [*as_list(earlier), column]
+            elif role.value:
+                for part in _parts(name.value) if role.value == "sigma" else [name.value.strip()]:
+                    chosen.setdefault(role.value, {})[part] = column
+        for column, role, _, missing in self._columns:
+            is_read = role.value not in _UNNAMED and column in chosen.get(role.value, {}).values()
+            if is_read and (codes := _parts(missing.value)):
+                chosen.setdefault("missing", {})[column] = list(map(_code, codes))
         return chosen
 
+    def _check(self, chosen: dict[str, Any]) -> None:
+        if isinstance(chosen.get("time"), list):
+            raise DataError("Two columns are both the time.")
+        for row in self._columns:
+            if row.role.value not in _UNNAMED:
+                if not row.name.value.strip("; "):
+                    raise DataError(f"Give column {row.column!r} a name.")
+                if row.column not in chosen[row.role.value].values():
+                    raise DataError(f"Two columns have one name, {row.name.value.strip()!r}.")
+        if "observed" not in chosen:
+            raise DataError("Mark at least one column as observed.")
+        if "time" not in chosen and not self.dt.value:
+            raise DataError("Mark a column as the time, or enter this file's interval, dt.")
+        for name, column in chosen.get("sigma", {}).items():
+            if name not in chosen["observed"]:
+                raise DataError(
+                    f'Column {column!r} holds standard deviations. After "of", type the name of '
+                    f"their quantity: {listing(chosen['observed'])}."
+                )
+
     def _read(self) -> None:
-        chosen, kind = self._chosen(), self.interpolation.value
+        chosen = self._chosen()
         self.dt.disabled, self.interpolation.disabled = "time" in chosen, "inputs" not in chosen
-        for _, menu, text in self._columns:
-            text.layout.visibility = (
-                "hidden" if menu.value in {None, "time", "series"} else "visible"
-            )
-        options = chosen | ({} if "time" in chosen else {"dt": self.dt.value}) | self._options
-        options |= {"interpolation": kind} if kind != "guess" and "inputs" in chosen else {}
+        for row in self._columns:
+            row.name.description = "of" if row.role.value == "sigma" else "named"
+            for field in (row.name, row.missing):
+                field.layout.visibility = "hidden" if row.role.value in _UNNAMED else "visible"
+        options = chosen | ({} if "time" in chosen else {"dt": self.dt.value}) | self._settings()
+        if "inputs" not in chosen:
+            options.pop("interpolation", None)
         try:
-            used = sum(len(x) if isinstance(x, dict) else 1 for x in chosen.values())
-            if used < sum(menu.value is not None for _, menu, _ in self._columns):
-                raise DataError("Two columns have one name, or are both the time or the series.")
-            if "observed" not in chosen:
-                raise DataError("Mark at least one column as observed.")
+            self._check(chosen)
             with collected_warnings() as warnings:
                 self._data = read_table(self.file.value.strip(), **options)
         except WorkbenchError as error:
             return self._refuse(error)
-        code = call("wb.read_table", repr(self.file.value.strip()), **options)
+        self.code = f"data = {call('wb.read_table', repr(self.file.value.strip()), **options)}"
         said = "".join(message("warn", escape(text)) for text in warnings)
-        self._outcome.value = said + self._data._repr_html_() + code_box(f"data = {code}")
-        return None
+        self._outcome.value = said + self._data._repr_html_() + code_box(self.code)
+        return self._changed()
 
     def _refuse(self, error: WorkbenchError) -> None:
-        self._data, self._outcome.value = error, message("error", escape(str(error)))
+        self._data, self._outcome.value = error, message("error", escape(_reworded(str(error))))
+        self._changed()
+
+
+class EmbeddedForm(TableForm):
+    """A form inside another widget, which is told of each change."""
+
+    def __init__(
+        self, source: Any, options: dict[str, Any], strict: bool, changed: Callable[[], None]
+    ) -> None:
+        self._build(source, dict(options), strict)
+        self._changed = changed
+
+
+def _reworded(error: str) -> str:
+    """The reader's advice names its arguments, for which the form has controls."""
+    return error.replace(NAME_THE_MARK, "Choose the decimal mark above")
+
+
+def _menu(label: str, names: dict[str, str], value: str | None) -> widgets.Dropdown:
+    options = [("detect", None), *((name, mark) for mark, name in names.items())]
+    if value not in [None, *names]:
+        raise DataError(f"{label} must be one of {listing(names)}, got {value!r}.")
+    menu = Menu(options=options, description=label, style=_LABELLED["style"])
+    menu.value = value
+    return menu
+
+
+def _field(value: str, label: str, placeholder: str = "") -> widgets.Text:
+    return widgets.Text(
+        value,
+        description=label,
+        placeholder=placeholder,
+        continuous_update=False,
+        style={"description_width": "4em"},
+        layout={"width": "13em"},
+    )
+
+
+def _parts(text: str) -> list[str]:
+    """A comma may be a decimal mark, so semicolons part the items of a list."""
+    return [part.strip() for part in text.split(";") if part.strip()]
+
+
+def _code(text: str) -> str | float:
+    try:
+        return float(text) if math.isfinite(float(text)) else text
+    except ValueError:
+        return text
 
 
 def _nearby(source: Any) -> list[str]:
@@ -156,11 +295,11 @@ def _nearby(source: Any) -> list[str]:
     return list(map(str, paths[:_MOST_FILES]))
 
 
-def _preview(source: str, sheet: Any) -> tuple[list[str], list[str]]:
+def _preview(source: str, sheet: Any, separator: str | None) -> tuple[list[str], list[str]]:
     """The columns' names, and the first values of each."""
-    found = opened(files_of(source).paths[0], Wanted([], sheet=sheet))
+    found = opened(files_of(source).paths[0], Wanted([], sheet=sheet, separator=separator))
     if isinstance(found, Arrays):
-        columns = [list(found.column(place)[:2]) for place in range(found.width)]
+        columns = [_first_values(found, place) for place in range(found.width)]
         labels = list(map(str, found.header[: found.width]))
     else:
         first = [row + [""] * found.rows.width for _, row in found.rows.sample[:2]]
@@ -171,16 +310,39 @@ def _preview(source: str, sheet: Any) -> tuple[list[str], list[str]]:
     return labels, [", ".join(str(x).strip()[:12] for x in values) + ", …" for values in columns]
 
 
+def _first_values(arrays: Arrays, place: int) -> list[Any]:
+    """A column that cannot be read says why only if it is chosen."""
+    try:
+        return list(arrays.column(place)[:2]) if place < _MOST_COLUMNS else []
+    except WorkbenchError:
+        return ["unreadable"]
+
+
 def _assigned(
-    roles: dict[str, Any], labels: list[str], width: int, strict: bool
-) -> dict[int, tuple[str, str]]:
-    assigned = {}
-    for role, given in roles.items():
-        columns = {role: given} if role in {"time", "series"} else checked_role(role, given)
-        for name, column in columns.items() if given is not None else ():
-            try:
-                assigned[position_of(column, labels, width, "The file") % width] = role, name
-            except DataError:
-                if strict:
-                    raise
+    options: dict[str, Any], labels: list[str], width: int, strict: bool
+) -> dict[int, tuple[str, str, str]]:
+    """What the options of `read_table` put in each row of the form, by the column's position."""
+    given = []
+    for role in filter(None, _ROLES.values()):
+        if role in _UNNAMED:
+            given += [(role, "", column) for column in as_list(options.get(role))]
+        else:
+            given += [(role, *pair) for pair in checked_role(role, options.get(role)).items()]
+    by_name = {
+        f"sigma({name})" if role == "sigma" else name: column
+        for role, name, column in given
+        if role not in _UNNAMED
+    }
+    missing = checked_missing(options.get("missing"), by_name)
+    assigned: dict[int, tuple[str, str, str]] = {}
+    for role, name, column in given:
+        try:
+            place = position_of(column, labels, width, "The file") % width
+        except DataError:
+            if strict:
+                raise
+            continue
+        if role == "sigma" and place in assigned:
+            name = f"{assigned[place][1]}; {name}"
+        assigned[place] = role, name or str(column), "; ".join(map(str, missing.get(column, ())))
     return assigned

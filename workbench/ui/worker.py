@@ -4,7 +4,8 @@ import atexit
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,9 +42,23 @@ class Timeline:
         return max([self.baseline, *(size for _, size in self.memory[:])]) - self.baseline
 
 
+def in_turn(name: str) -> Callable[[Callable[[], Any]], Future[Any]]:
+    """A function that hands work to one thread, which does it in order, in the present settings."""
+    thread, run = ThreadPoolExecutor(1, name), with_current_settings(lambda work: work())
+
+    def later(work: Callable[[], Any]) -> Future[Any]:
+        with suppress(RuntimeError):  # Python is exiting.
+            return thread.submit(run, work)
+        return Future()
+
+    return later
+
+
 class Worker:
-    def __init__(self, make_job: Callable[[], Job[Any]], show: Callable[[Any], str] | None) -> None:
-        self._show, self.shown = show, ""
+    """It is idle until `start` or `recall` is called."""
+
+    def __init__(self, show: Callable[[Any], str] | None) -> None:
+        self._show, self.shown, self.idle = show, "", True
         self.future: Future[Any] = Future()
         self.future.set_running_or_notify_cancel()
         self.timeline = Timeline()
@@ -55,7 +70,10 @@ class Worker:
         self._lock, self._device_bytes = threading.Lock(), with_current_settings(device_bytes)
         self._compilations = 0
         self._began = time.perf_counter()
-        self._halted_at: float | None = None
+        self._halted_at: float | None = self._began
+
+    def start(self, make_job: Callable[[], Job[Any]]) -> None:
+        self.idle, self._halted_at = False, None
         self._thread = threading.Thread(
             target=with_current_settings(self._work),
             args=[make_job],
@@ -64,6 +82,15 @@ class Worker:
         )
         atexit.register(self._wind_down)  # Exiting under a running XLA call aborts the process.
         self._thread.start()
+
+    def recall(self, result: Any, timeline: Timeline, seconds: float) -> None:
+        """Stand for a run that ended earlier."""
+        self.idle, self.timeline, self._halted_at = False, timeline, self._began + seconds
+        self.future.set_result(result)
+
+    @property
+    def busy(self) -> bool:
+        return not (self.idle or self.future.done())
 
     @property
     def seconds(self) -> float:
@@ -140,7 +167,8 @@ class Worker:
 
     def _proceed(self, progress: Progress) -> bool:
         self.latest = progress
-        self.timeline.training.append((self.seconds, progress.loss))
+        if not progress.interim:
+            self.timeline.training.append((self.seconds, progress.loss))
         if progress.held_out is not None:
             self.timeline.held_out.append((self.seconds, progress.held_out))
         if self.pause_requested:

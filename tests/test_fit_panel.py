@@ -1,0 +1,224 @@
+"""A fit's panel: the model as it trains, guesses, the report, and runs that are kept."""
+
+import re
+import threading
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+from systems import decay, decay_data, decay_model, drag_data, drag_model, drag_paths, fit
+from test_panel import shown, until
+from test_runs import repeated
+
+import workbench as wb
+from workbench.runtime import background
+from workbench.runtime.progress import Progress, drive
+from workbench.ude.fit import fit_job
+from workbench.ude.fitting import tiles
+from workbench.ude.formula import Formula
+from workbench.ude.result import with_error
+from workbench.ui import fitting
+from workbench.ui.fit_settings import FitSettings
+from workbench.ui.runs import Run
+
+
+def drawn(panel):
+    panel._view.later(panel._view.draw).result()
+    return BeautifulSoup(panel._view.html(), "html.parser")
+
+
+def heights(plot, kind):
+    """In pixels, at the measured times."""
+    (t, _), (x, y) = (
+        np.array(re.findall(r"-?[\d.]+", plot.select_one(f".{name}")["d"].replace("h0", "")), float)
+        .reshape(-1, 2)
+        .T
+        for name in ("measured", kind)
+    )
+    return np.interp(t, x, y)
+
+
+def gap(page, kind):
+    return np.abs(heights(page.svg, kind) - heights(page.svg, "measured")).max()
+
+
+def test_a_slider_moves_the_curve_and_run_starts_from_there():
+    model, data = decay_model(wb.Param(0.2, lower=0)), decay_data()
+    panel = wb.ui.fit_panel(model, data, start=False, method="adam", max_steps=1, starts=1)
+    with pytest.raises(wb.WorkbenchError, match="has not run"):
+        panel.result()
+    assert gap(drawn(panel), "guess") > 30
+    row = panel.controls["guess"].rows["k"]
+    row.slider.value = 0.5
+    assert row.number.value == 2
+    assert gap(drawn(panel), "guess") < 0.3
+
+    row.number.value, row.upper.value = 1.5, "1.2"
+    assert "starts outside its bounds" in drawn(panel).text
+    row.upper.value = "1.9"
+    panel.run()
+    result = panel.result(60)
+    assert result.params["k"] == pytest.approx(1.5, rel=0.03)
+    assert result.model.params["k"].upper == 1.9
+    assert eqx.tree_equal(repeated(panel, model=model, data=data)["fit"].model, result.model)
+
+
+def test_guesses_and_another_width_keep_every_other_setting():
+    network = wb.Neural("x", depth=2, activation=jnp.sin, scale=3, seed=4)
+    model = wb.UDE(
+        decay,
+        ["x"],
+        {"k": wb.Param(1, per_series=True, prior=(1, 2)), "a": 2, "b": wb.Param(3), "f": network},
+        initial={"x": 1},
+        t0=-1,
+        jump=lambda t, y, u, p: {"x": u.dose},
+        lags={"valve": 0.5},
+    )
+    settings = FitSettings(model, decay_data(), {})
+    rows = settings.controls["guess"].rows
+    rows["k"].number.value, rows["b"].free.value, settings.controls["width"].value = 5, False, 4
+    rows["a"].free.value = rows["lag(valve)"].free.value = True
+    values = {name: control.value for name, control in settings.controls.items()}
+    params = {
+        "k": wb.Param(5, per_series=True, prior=(1, 2)),
+        "a": wb.Param(2),
+        "b": 3,
+        "f": wb.Neural("x", width=4, depth=2, activation=jnp.sin, scale=3, seed=4),
+    }
+    expected = wb.UDE(
+        decay,
+        ["x"],
+        params,
+        initial={"x": 1},
+        t0=-1,
+        jump=model.jump,
+        lags={"valve": wb.Param(0.5)},
+    )
+    assert eqx.tree_equal(settings.model_for(values), expected)
+    exec(settings.script(Run(1, values)).rpartition("fit = ")[0], names := {"model": model})
+    assert eqx.tree_equal(names["start"], expected)
+
+
+def test_the_worst_series_and_the_term_are_drawn_during_the_fit():
+    t, paths = drag_paths()
+    drifting = paths[:, 0] + np.outer(np.arange(24) == 5, t / 4)
+    data = wb.Dataset.from_arrays(t, {"x": drifting, "v": paths[:, 1]})
+    panel = wb.ui.fit_panel(drag_model(), data, start=False)
+    records = []
+    drive(fit_job(drag_model(), data), lambda x: records.append(x) or x.step < 12)
+    panel._view.watched = True
+    panel._view.follow(records[-1])
+    page = drawn(panel)
+    assert "x: series 5, the worst" in page.text
+    assert "drag against v" in page.text
+    assert f"stiffness {records[-1].model.params['stiffness'].value:.6g}" in page.text
+    panel._view.picker.value = "7"
+    assert "x: series 7" in drawn(panel).text
+
+
+def test_a_long_pass_gives_its_share_and_its_time_left():
+    reported, standings = threading.Event(), []
+
+    def work(tile):
+        for index, _ in enumerate(tile.blocks):
+            assert index < 3 or reported.wait(60)
+
+    def proceed(progress):
+        standings.append(progress.this_pass)
+        if progress.this_pass and progress.this_pass[0] == 0.75:
+            reported.set()
+        return True
+
+    def one_pass():
+        return list(tiles.map_tiles(work, [[tiles.Tile(np.arange(1), range(4), 1 / 4)]]))
+
+    drive(background.in_background(one_pass, lambda: Progress(1, 1, 0, ""), 0.01), proceed)
+    assert any(x and x[0] == 0.75 and x[1] > 0 for x in standings)
+
+
+@pytest.mark.parametrize("method", ["gauss-newton", "lbfgs"])
+def test_error_bars_show_unasked(method):
+    data = decay_data(noise=0.05)
+    printed = repr(fit(decay_model(wb.Param(1)), data, method=method))
+    panel = wb.ui.fit_panel(decay_model(wb.Param(1)), data, method=method)
+    result = panel.result(60)
+    tabled = panel.table()["± p.k"].item()
+    # Each series' amplitude is fitted too, which leaves the spread of t under the weights x².
+    t, x = data.t[:20], decay_data().observed["x"].reshape(8, 20)
+    centre = np.average(t, weights=x[0] ** 2)
+    assert tabled == pytest.approx(0.05 / np.sqrt(np.sum((x * (t - centre)) ** 2)), rel=0.15)
+    assert f"± {result.stderr['k']:.2g}" in printed
+
+
+def test_a_formulas_errors_stand_beside_their_numbers():
+    x = ("input", 0)
+    tree = "Add", ("Mul", ("value", 1), x), ("tanh", ("Mul", ("value", 0), x))
+    formula = Formula(np.array([3.0, -4.0]), (tree,), ("v",), ((),), None)
+    assert with_error(formula, np.array([0.1, 0.2])) == "(-4 ± 0.2)*v + tanh((3 ± 0.1)*v)"
+
+
+def test_a_report_stands_alone_and_keeps_text_as_text(tmp_path):
+    name = '<img src="x">$'
+    model = wb.UDE(lambda t, y, u, p: {name: -p[name] * y[name]}, [name], {name: wb.Param(1)})
+    frame = decay_data(noise=0.01).to_frame().rename(columns={"x": name})
+    frame["series"] = name + frame["series"].astype(str)
+    panel = wb.ui.fit_panel(model, wb.read_table(frame, time="t", series="series", observed=[name]))
+    result = panel.result(60)
+    panel.report(tmp_path / "a.html")
+    page = BeautifulSoup((tmp_path / "a.html").read_text(), "html.parser")
+    assert not page.select("img, script, link, [src], [href]")
+    assert "<img" not in shown(panel)
+    for text in (f"± {result.stderr[name]:.2g}", f"{name}, measured − model", np.__version__):
+        assert text in page.text
+    assert gap(page, "model") < 3
+
+
+def test_runs_are_listed_restored_and_continued_after_a_restart(tmp_path):
+    model, data = drag_model(), drag_data()
+    first = wb.ui.fit_panel(model, data, start=False, folder=tmp_path, max_steps=3)
+    first.controls["width"].value = 4
+    first.controls["guess"].rows["stiffness"].number.value = 3.5
+    first.run()
+    before, table = first.result(60), first.table()
+    (tmp_path / "run-2").mkdir()
+    (damaged := tmp_path / "run-2" / "run.json").write_text("{")
+
+    panel = wb.ui.fit_panel(model, data, start=False, folder=tmp_path, max_steps=3)
+    assert panel.table().equals(table)
+    assert "cannot be read" in shown(panel)
+    panel.restore(1)
+    assert eqx.tree_equal(panel.result().model, before.model)
+    assert panel._worker.timeline.training == first._worker.timeline.training
+    assert (panel.controls["width"].value, "other" in panel._messages.value) == (4, False)
+    panel.continue_run(1)
+    expected = fit(before.model, data, max_steps=3).model
+    assert eqx.tree_equal(panel.result(60).model, expected)
+    assert eqx.tree_equal(repeated(panel, model=model, data=data)["fit"].model, expected)
+    assert (panel.table()["run"].tolist(), damaged.read_text()) == ([1, 3], "{")
+
+    other = wb.ui.fit_panel(model, data[:5], start=False, folder=tmp_path)
+    other.restore(1)
+    assert "was fitted to other data" in shown(other)
+    with pytest.raises(wb.WorkbenchError, match="Run 1 cannot be restored"):
+        wb.ui.fit_panel(decay_model(), decay_data(), start=False, folder=tmp_path).restore(1)
+
+
+def test_a_run_that_never_ended_leaves_its_last_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "_SNAPSHOT_SECONDS", 0)
+    arguments = drag_model(), drag_data()
+    dying = wb.ui.fit_panel(*arguments, start=False, folder=tmp_path)
+    with dying._lock:  # So that it draws nothing before it is held.
+        dying.run()
+        until(lambda: dying._worker.latest and dying._worker.latest.step)
+        dying._worker.pause()
+        until(lambda: dying._worker.paused)
+    until((tmp_path / "run-1" / "fit.safetensors").exists)
+    panel = wb.ui.fit_panel(*arguments, start=False, folder=tmp_path)
+    assert panel.table()["status"].tolist() == ["unfinished"]
+    panel.restore(1)
+    assert eqx.tree_equal(panel.result().model, dying._worker.latest.model)
+    dying.stop()
+    dying.result(60)
+    dying.table()

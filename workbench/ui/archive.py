@@ -1,0 +1,86 @@
+"""Keep a panel's runs in a folder: `run-3/run.json` and `run-3/fit.safetensors` for the third."""
+
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.files import load, save
+from workbench.runtime.errors import FileError, WorkbenchError
+from workbench.runtime.storage.disk import as_path, reading, replacing
+from workbench.ude.model import UDE
+from workbench.ude.result import Fit
+from workbench.ui.runs import Run
+from workbench.ui.worker import Timeline
+
+_PARTS = "settings", "described", "outcome", "notes"
+_LOSSES, _MEMORY = ("training", "held_out"), ("memory", "device", "device_peak")
+_MOST_MEMORY_SAMPLES = 2000
+
+
+class Archive:
+    def __init__(self, folder: Any) -> None:
+        self.folder = as_path(folder).absolute()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FileError(f"Cannot make the folder {folder}: {error.strerror}.") from None
+
+    def place(self, number: int) -> Path:
+        return self.folder / f"run-{number}"
+
+    def claim(self, first: int) -> int:
+        """Making its folder reserves a number, so that two kernels never share one."""
+        for number in itertools.count(first):
+            try:
+                self.place(number).mkdir(parents=True)
+            except FileExistsError:
+                continue
+            except OSError:  # The run goes ahead, and writing it will say what is wrong.
+                pass
+            break
+        return number
+
+    def write(self, run: Run) -> None:
+        timeline = run.timeline
+        every = len(timeline.memory) // _MOST_MEMORY_SAMPLES + 1
+        curves = {name: getattr(timeline, name)[:] for name in _LOSSES}
+        curves |= {name: getattr(timeline, name)[::every] for name in _MEMORY}
+        curves["compiling"] = [span for span in timeline.compiling[:] if span[1] is not None]
+        record = {name: getattr(run, name) for name in _PARTS}
+        record |= {"code": run.code, "baseline": timeline.baseline, "curves": curves}
+        with replacing(self.place(run.number) / "run.json") as file:
+            file.write(json.dumps(record, default=_plain).encode())
+        if run.result is not None:  # A copy has no data, so saving it computes nothing.
+            save(self.place(run.number) / "fit.safetensors", replace(run.result))
+
+    def runs(self) -> tuple[list[Run], list[str]]:
+        """Also gives a warning for each that cannot be read. It is left as it is."""
+        runs, warnings = [], []
+        for path in self.folder.glob("run-*/run.json"):
+            try:
+                with reading(path) as file:
+                    runs.append(_run(int(path.parent.name[4:]), json.load(file)))
+            except (WorkbenchError, ValueError, KeyError, TypeError) as error:
+                warnings.append(f"{path} is left out, since it cannot be read: {error!r}.")
+        return runs, warnings
+
+    def fit(self, run: Run, like: UDE) -> Fit:
+        return load(self.place(run.number) / "fit.safetensors", like=like)
+
+
+def _run(number: int, record: dict[str, Any]) -> Run:
+    curves: dict[str, Any] = {
+        name: [(float(at), float(value)) for at, value in record["curves"][name]]
+        for name in (*_LOSSES, *_MEMORY, "compiling")
+    }
+    parts: dict[str, Any] = {name: dict(record[name]) for name in _PARTS}
+    timeline = Timeline(**curves, baseline=int(record["baseline"]))
+    return Run(number, timeline=timeline, code=str(record["code"]), **parts)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else str(value)

@@ -1,0 +1,226 @@
+"""One panel from a file to an answer: its columns, typed equations, the fit and its report."""
+
+import hashlib
+import os
+from collections.abc import Generator
+from contextlib import suppress
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.data.reading.folders import files_of
+from workbench.runtime.devices import with_current_settings
+from workbench.runtime.errors import WorkbenchError, listing
+from workbench.ude.fit import default_options
+from workbench.ude.result import Fit
+from workbench.ui import cells
+from workbench.ui.archive import Archive
+from workbench.ui.controls import block, button, message
+from workbench.ui.fit_settings import FitSettings
+from workbench.ui.fitting import FitPanel
+from workbench.ui.runs import Run, code_box
+from workbench.ui.table_form import EmbeddedForm
+from workbench.ui.typed_model import TypedModel
+from workbench.ui.typesetting import typeset
+from workbench.ui.waiting import until
+
+_EXAMPLE = "One line for each state, such as\nT' = (gain*power - (T - room))/tau + NN(T)"
+
+
+def equation_panel(
+    source: str | os.PathLike[str] = "",
+    equations: str = "",
+    *,
+    start: bool = False,
+    folder: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> "EquationPanel":
+    """Choose a file, name its columns, type equations, and fit. `await` the panel for the `Fit`.
+
+    The arguments set where it starts, and `options` are those of `read_table` and of `fit`.
+    `start` and `folder` are as for `fit_panel`.
+    """
+    return EquationPanel(os.fspath(source), equations, start, folder, options)
+
+
+class EquationPanel:
+    """`form` is its `TableForm`, `equations` its text box and `panel` its fit's panel."""
+
+    def __init__(
+        self, source: str, equations: str, start: bool, folder: Any, options: dict[str, Any]
+    ) -> None:
+        if not isinstance(equations, str):
+            raise WorkbenchError(f"equations must be text, a line for each state: {equations!r}.")
+        arguments = repr((source, equations, options))
+        self._options = {name: options.pop(name) for name in options.keys() & default_options()}
+        self._folder, self._arguments = folder, arguments
+        self._rebuild = with_current_settings(self._rebuilt)
+        self._inner: _TypedFit | None = None
+        self._error: WorkbenchError | None = None
+        self.equations = widgets.Textarea(
+            placeholder=_EXAMPLE, rows=4, continuous_update=False, layout={"flex": "1"}
+        )
+        self._understood = widgets.HTML()
+        # Leaving the box is what sends its text, so the button need do nothing.
+        self._typing = widgets.HBox([self.equations, button("Apply", "check", lambda: None)])
+        self.widget = widgets.VBox(layout={"max_width": "780px"})
+        self._output = cells.Output(self.widget)
+        kept = Archive(folder).runs()[0] if folder is not None else []
+        latest = max(kept, key=lambda run: run.number, default=Run(0, {}))
+        left_off, guess = latest.notes.get("typed"), latest.settings.get("guess")
+        earlier = cells.predecessor("equations", self)
+        if hasattr(earlier, "form"):
+            self._inner, left_off, guess = earlier._inner, earlier._state(), None
+        if left_off and left_off["arguments"] == arguments:
+            self._take(left_off, strict=False, keep_controls=True)
+        else:
+            self._take({"source": source, "options": options, "equations": equations}, strict=True)
+            guess = None
+        self.equations.observe(self._changed, "value")
+        if not self._error:
+            if guess:
+                self.panel.controls["guess"].set(guess)
+            if start:
+                self.panel.run()
+        cells.when_rerun(self._stop)
+        self._output.show(self._understood.value)
+
+    @property
+    def panel(self) -> FitPanel:
+        if self._error or not self._inner:
+            raise WorkbenchError(str(self._error))
+        return self._inner
+
+    def __await__(self) -> Generator[Any, None, Fit]:
+        """The user may yet have to choose a file, and each edit makes a new inner panel."""
+        yield from until(lambda: not (self._error or self.panel._worker.idle)).__await__()
+        return (yield from self.panel.__await__())
+
+    def _ipython_display_(self) -> None:
+        self._output.show()
+
+    def _stop(self) -> None:
+        if self._inner:
+            self._inner.stop()
+
+    def _state(self) -> dict[str, Any]:
+        state = {"source": self.form.file.value, "options": self.form.state()}
+        return state | {"equations": self.equations.value, "arguments": self._arguments}
+
+    def _take(self, state: dict[str, Any], strict: bool, keep_controls: bool = False) -> None:
+        options = dict(state["options"])
+        if isinstance(missing := options.get("missing"), list):  # JSON's keys are only text.
+            options["missing"] = dict(missing)
+        self._setting = True
+        self.form = EmbeddedForm(state["source"], options, strict, self._changed)
+        self.equations.value, self._setting = state["equations"], False
+        self._rebuild(keep_controls)
+
+    def _changed(self, _: Any = None) -> None:
+        if not self._setting:
+            self._rebuild(True)
+
+    def _rebuilt(self, keep_controls: bool) -> None:
+        """New data or equations stop the run under way. The runs and the guesses stay."""
+        earlier = self._inner
+        self._stop()
+        try:
+            try:
+                data = self.form.data
+            except WorkbenchError:
+                raise WorkbenchError("Choose the file and its columns above.") from None
+            typed = TypedModel(self.equations.value, data)
+            self._inner = _TypedFit(self, typed, FitSettings(typed.model, data, self._options))
+        except WorkbenchError as error:
+            self._error, below = error, []
+            problem, _, place = str(error).partition("\n\n")
+            pointer = f'<pre style="overflow-x:auto;white-space:pre">{escape(place)}</pre>'
+            self._understood.value = message("error", escape(problem) + pointer * bool(place))
+        else:
+            self._error, below = None, [_heading("3. Guess, and run"), self._inner.widget]
+            self._understood.value = _understood(typed) + self._inner.python()
+            if earlier and keep_controls:
+                for name in earlier.controls.keys() - {"series"}:
+                    self._inner._set_control(name, earlier.controls[name].value)
+        data_part = _heading("1. The data"), self.form.widget
+        model_part = _heading("2. The equations"), self._typing, self._understood
+        self.widget.children = [*data_part, *model_part, *below]
+
+
+class _TypedFit(FitPanel):
+    """Each of its runs keeps the file, the columns and the equations that it had."""
+
+    def __init__(self, outer: EquationPanel, typed: TypedModel, settings: FitSettings) -> None:
+        self._outer, self._typed, self._reading = outer, typed, outer.form.code
+        self._state, self._file_digests = outer._state(), _digests(outer.form.file.value.strip())
+        if missing := self._state["options"].get("missing"):
+            self._state["options"]["missing"] = [list(pair) for pair in missing.items()]
+        super().__init__(settings, False, outer._folder)
+
+    def python(self) -> str:
+        code = code_box(self.code())
+        return f"<details><summary>The same in Python</summary>{code}</details>"
+
+    def restore(self, run: int) -> None:
+        FitPanel.restore(self._as_in(run), run)
+
+    def continue_run(self, run: int) -> None:
+        FitPanel.continue_run(self._as_in(run), run)
+
+    def _as_in(self, run: int) -> FitPanel:
+        """The panel with that run's file, columns and equations."""
+        typed = self._ended(run).notes.get("typed", self._state)
+        if any(typed[x] != self._state[x] for x in ("source", "options", "equations")):
+            self._outer._take(typed, strict=False)
+        return self._outer.panel
+
+    def _take_over_cell(self) -> None:
+        self._output = self._outer._output
+        if earlier := self._outer._inner:
+            self._runs.all = earlier._runs.all
+
+    def _new_run(self) -> Run:
+        run = super()._new_run()
+        run.notes["typed"] = self._state
+        return run
+
+    def _described(self, run: Run) -> dict[str, Any]:
+        shown = {"File": self._state["source"], "Equations": self._state["equations"]}
+        return shown | super()._described(run)
+
+    def _code_of(self, run: Run) -> str:
+        with suppress(WorkbenchError):
+            model = self._typed.python(self._settings.model_for(run.settings))
+            return self._settings.script(run, f"{self._reading}\n\n\n{model}")
+        return ""
+
+    def _model_html(self, fit: Fit) -> str:
+        return typeset(self._typed.lines)
+
+    def _provenance(self, fit: Fit) -> dict[str, str]:
+        return self._file_digests | super()._provenance(fit)
+
+    def _still(self) -> str:
+        return typeset(self._typed.lines) + super()._still()
+
+
+def _understood(typed: TypedModel) -> str:
+    found = {"States": typed.model.states, "Parameters": typed.model.params}
+    names = " ".join(f"{role}: {escape(', '.join(x) or 'none')}." for role, x in found.items())
+    unread = f"The equations do not read {listing(typed.unread)}. Check its name in both places."
+    warning = message("warn", escape(unread)) * bool(typed.unread)
+    return typeset(typed.lines) + block(names) + warning
+
+
+def _digests(source: str) -> dict[str, str]:
+    """Of a single file, as `sha256sum` gives it."""
+    paths = files_of(source).paths
+    if len(paths) > 1:
+        return {}
+    with paths[0].open("rb") as file:
+        return {f"SHA-256 of {paths[0].name}": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _heading(text: str) -> widgets.HTML:
+    return widgets.HTML(f'<h3 style="margin:12px 0 0">{text}</h3>')

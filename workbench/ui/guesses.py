@@ -1,0 +1,159 @@
+"""A row of controls for each number of a model: its guess, whether it is fitted, and its bounds."""
+
+import math
+from collections.abc import Iterator, Mapping
+from html import escape
+from typing import Any, NamedTuple
+
+import ipywidgets as widgets
+import numpy as np
+import traitlets
+
+from workbench.runtime.errors import WorkbenchError
+from workbench.runtime.fields import with_fields
+from workbench.ude.model import UDE, labelled
+from workbench.ude.param import Param, value_of
+from workbench.ui.controls import block
+
+_REACH = 100
+"""A slider multiplies or divides the typed number by up to this."""
+
+
+class Guess(NamedTuple):
+    value: float
+    free: bool
+    lower: str
+    upper: str
+    """As they were typed. A blank is no bound."""
+
+
+class Guesses(widgets.VBox, widgets.ValueWidget):
+    """Its value holds the guesses that differ from the model's own, by the parameter's label."""
+
+    value = traitlets.Dict()
+    description = "Guess"
+
+    def __init__(self, model: UDE) -> None:
+        self._own = {x: _guess_of(part) for x, part in labelled(model).items() if _is_number(part)}
+        self.rows = {label: _Row(label, guess) for label, guess in self._own.items()}
+        super().__init__(list(self.rows.values()))
+        for row in self.rows.values():
+            for control in row.fields:
+                control.observe(self._changed, "value")
+
+    def set(self, guesses: Mapping[str, Any]) -> None:
+        with self.hold_trait_notifications():
+            for label, row in self.rows.items():
+                for control, x in zip(
+                    row.fields, guesses.get(label, self._own[label]), strict=True
+                ):
+                    control.value = x
+
+    def _changed(self, _: Any) -> None:
+        now = {label: Guess(*(x.value for x in row.fields)) for label, row in self.rows.items()}
+        self.value = {label: guess for label, guess in now.items() if guess != self._own[label]}
+
+
+class _Row(widgets.HBox):
+    def __init__(self, label: str, guess: Guess) -> None:
+        self.slider = widgets.FloatSlider(
+            min=-1, max=1, step=0.002, readout=False, tooltip=label, layout={"flex": "1"}
+        )
+        self.number = widgets.FloatText(guess.value, step=None, layout={"width": "8em"})
+        self.free = widgets.Checkbox(
+            guess.free, description="fit", indent=False, layout={"width": "4em"}
+        )
+        self.lower, self.upper = (
+            widgets.Text(x, placeholder=side, continuous_update=False, layout={"width": "7em"})
+            for x, side in [(guess.lower, "lower bound"), (guess.upper, "upper bound")]
+        )
+        self.fields = self.number, self.free, self.lower, self.upper
+        name = widgets.HTML(block(escape(label)), layout={"width": "8em", "overflow": "hidden"})
+        super().__init__([name, self.slider, *self.fields])
+        self._moving = False
+        self._centre()
+        self.slider.observe(self._slid, "value")
+        for control in (self.number, self.lower, self.upper):
+            control.observe(self._centre, "value")
+
+    def _centre(self, _: Any = None) -> None:
+        """Between two bounds the slider is linear. Else a typed number stands at its middle."""
+        if self._moving:
+            return
+        self._middle, self._moving = self.number.value, True
+        try:
+            self._ends = _bounds(Guess(*(x.value for x in self.fields)))
+        except WorkbenchError:  # The plot says why.
+            self._ends = -math.inf, math.inf
+        bounded = np.isfinite(self._ends).all()
+        self.slider.value = np.interp(self._middle, self._ends, [-1, 1]) if bounded else 0
+        self._moving = False
+
+    def _slid(self, change: Any) -> None:
+        if self._moving:
+            return
+        at, self._moving = change["new"], True
+        if np.isfinite(self._ends).all():
+            value = np.interp(at, [-1, 1], self._ends)
+        else:
+            value = self._middle * _REACH ** (at * np.sign(self._middle)) if self._middle else at
+        self.number.value, self._moving = float(np.clip(float(f"{value:.4g}"), *self._ends)), False
+
+
+def guessed(model: UDE, guesses: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """The section of the model, the name and the new part, for each guess."""
+    for section in ("params", "initial", "lags"):
+        for name in getattr(model, section):
+            only = {"params": {}, "initial": {}, "lags": {}, section: {name: None}}
+            (label,) = labelled(with_fields(model, **only))
+            if label in guesses:
+                try:
+                    yield (
+                        section,
+                        name,
+                        _part(getattr(model, section)[name], section, guesses[label]),
+                    )
+                except WorkbenchError as error:
+                    raise WorkbenchError(
+                        f"The guess of {label!r} cannot be used. {error}"
+                    ) from None
+
+
+def described(guesses: Mapping[str, Guess]) -> str:
+    def one(label: str, guess: Guess) -> str:
+        bounds = f" ({guess.lower} … {guess.upper})" * bool(guess.lower or guess.upper)
+        return f"{label} {guess.value:g}{bounds if guess.free else ' fixed'}"
+
+    return "; ".join(one(*item) for item in guesses.items())
+
+
+def _part(old: Any, section: str, given: Any) -> Any:
+    guess = Guess(*given)
+    lower, upper = _bounds(guess) if guess.free else (-math.inf, math.inf)
+    new = Param(guess.value, max(lower, 0) if section == "lags" else lower, upper)
+    if not guess.free:
+        return new.value
+    if not isinstance(old, Param):
+        return new
+    return with_fields(old, value=new.value, lower=new.lower, upper=new.upper)
+
+
+def _bounds(guess: Guess) -> tuple[float, float]:
+    try:
+        lower, upper = float(guess.lower.strip() or "-inf"), float(guess.upper.strip() or "inf")
+    except ValueError:
+        raise WorkbenchError("A bound must be a number such as 0.5 or 1e-3, or blank.") from None
+    if not lower < upper:
+        raise WorkbenchError("Its lower bound must be below its upper bound.")
+    return lower, upper
+
+
+def _is_number(part: Any) -> bool:
+    return isinstance(value := value_of(part), np.ndarray) and not value.ndim
+
+
+def _guess_of(part: Any) -> Guess:
+    free = isinstance(part, Param)
+    bounds = map(float, (part.lower, part.upper) if free else (math.inf, math.inf))
+    lower, upper = (repr(x).removesuffix(".0") if math.isfinite(x) else "" for x in bounds)
+    return Guess(float(value_of(part)), free, lower, upper)

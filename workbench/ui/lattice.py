@@ -1,0 +1,156 @@
+"""The live panel, with the controls of the Heisenberg model on the square lattice."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from workbench.runtime.background import in_background
+from workbench.runtime.devices import working_epsilon
+from workbench.runtime.display import Summarised, Summary, byte_size
+from workbench.runtime.events import warn
+from workbench.runtime.memory import Budget, MemoryLimit, parse_limit
+from workbench.runtime.progress import Job, Progress, Stop
+from workbench.runtime.reservation import Load
+from workbench.sphere import spins
+from workbench.ui.controls import slider
+from workbench.ui.figures import as_html, panel_figure
+from workbench.ui.panel import Panel
+from workbench.ui.runs import Run
+
+_BETAS = (-2, -1, -0.5, 0, 0.25, 0.5, 0.75, 1, 1.2, 1.4, 1.6, 2)
+_FIELDS = (0, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+_HARMONICS = (1, 4, 9, 16, 25, 36)
+_STATES = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96)
+_POINTS = 7
+
+
+@dataclass(frozen=True, eq=False)
+class FieldPoint:
+    field: float
+    magnetisation: float
+    energy: float
+    lattice: spins.Lattice
+    rounds: list[Progress]
+
+
+@dataclass(repr=False)
+class Sweep(Summarised):
+    """The fields from zero up, as far as the run has come."""
+
+    points: tuple[FieldPoint, ...] = ()
+    status: str = "done"
+
+    def last(self) -> dict[str, float]:
+        if not self.points:
+            return {}
+        last = self.points[-1]
+        found = {"h": last.field, "magnetisation": last.magnetisation, "energy": last.energy}
+        return found | {"log_z": float(last.lattice.log_z), "error": float(last.lattice.error)}
+
+    def _summary(self) -> Summary:
+        rows = [(name, f"{x:.{1 if name == 'error' else 8}g}") for name, x in self.last().items()]
+        return Summary(f"The last of {len(self.points)} fields", rows)
+
+
+def lattice_panel(*, memory_limit: MemoryLimit = None) -> Panel:
+    """Magnetise the Heisenberg model, with the weight exp(β Σ s·s' + h Σ cos θ), from h = 0 up.
+
+    `await` the panel for a result whose `.points` have `.field`, `.magnetisation` and `.energy`.
+    """
+    limit = parse_limit(memory_limit)
+    controls = {
+        "beta": slider("β", _BETAS, 0.75),
+        "h": slider("Field", _FIELDS, 0.5),
+        "D": slider("D", _HARMONICS, 16),
+        "chi": slider("chi", _STATES, 16),
+    }
+
+    def preview(D: int, chi: int, **_: Any) -> str:
+        needed = spins.memory(math.isqrt(D) - 1, chi, True, Load(derivatives=1))
+        budget = Budget.now(limit).size
+        refused = " That is too much: lower D or chi." * (needed > budget)
+        return f"These settings need about {byte_size(needed)} of {byte_size(budget)}.{refused}"
+
+    return Panel(
+        partial(_sweep_job, memory_limit=limit),
+        controls,
+        preview=preview,
+        show=lambda sweep: sweep._repr_html_() + _drawn(sweep.points),
+        watch=lambda progress: _drawn(progress.model),
+        trains=False,
+        summary=Sweep.last,
+        script=_script,
+    )
+
+
+def _sweep_job(beta: float, h: float, D: int, chi: int, memory_limit: MemoryLimit) -> Job[Sweep]:
+    sweep, began = Sweep(), time.perf_counter()
+    options: dict[str, Any] = {"lmax": math.isqrt(D) - 1, "chi": chi, "memory_limit": memory_limit}
+
+    def point(h: float) -> FieldPoint:
+        def log_z(beta: Any, h: Any) -> tuple[jax.Array, spins.Lattice]:
+            weights = lambda c: beta * c, lambda theta: h * jnp.cos(theta)
+            # One warning, below, speaks for all the fields.
+            found = spins.lattice(*weights, **options, tolerance=math.inf, callback=rounds.append)
+            return found.log_z, found
+
+        rounds: list[Progress] = []
+        (bonds, magnetisation), found = jax.grad(log_z, (0, 1), has_aux=True)(float(beta), h)
+        return FieldPoint(h, float(magnetisation), -float(bonds), found, rounds)
+
+    def progress(activity: str) -> Progress:
+        seconds, points = time.perf_counter() - began, sweep.points
+        return Progress(len(points), math.nan, seconds, activity, model=points)
+
+    try:
+        for each in np.unique(np.linspace(0, h, _POINTS)).tolist():
+            status = partial(progress, f"contracting at h = {each:.3g}")
+            yield status()
+            found = yield from in_background(partial(point, each), status)
+            sweep.points += (found,)
+    except Stop:
+        sweep.status = "stopped"
+    if (worst := max((float(x.lattice.error) for x in sweep.points), default=0)) > spins.TOLERANCE:
+        sweep.status = "inaccurate" if sweep.status == "done" else sweep.status
+        warn(f"The error estimate of ln Z reaches {worst:.1g}. Raise D or chi, as its plot shows.")
+    return sweep
+
+
+@lru_cache(1)  # A long contraction reports the same points again and again.
+def _drawn(points: tuple[FieldPoint, ...]) -> str:
+    if not points:
+        return ""
+    figure, (response, errors, settling) = panel_figure(3)
+    fields, floor = [x.field for x in points], working_epsilon()
+    response.plot(fields, [x.magnetisation for x in points], "o-", markersize=4)
+    response.set(xlabel="field h", ylabel="magnetisation")
+    for name, label in [("lmax_error", "from D"), ("chi_error", "from chi")]:
+        sizes = [max(float(getattr(x.lattice, name)), floor) for x in points]
+        errors.semilogy(fields, sizes, "o-", markersize=4, label=label)
+    errors.axhline(spins.TOLERANCE, color="0.6", linewidth=1, label="tolerance")
+    errors.set(xlabel="field h", ylabel="error estimate of ln Z")
+    errors.legend(frameon=False, fontsize=8)
+    for index, x in enumerate(points):
+        steps, changes = zip(*((r.step, max(r.loss, floor)) for r in x.rounds), strict=True)
+        shade, label = str(0.7 * (1 - index / _POINTS)), f"h = {x.field:.3g}"
+        ends = index in {0, len(points) - 1}
+        settling.semilogy(steps, changes, color=shade, label=label if ends else None)
+    settling.set(xlabel="step", ylabel="change in the local averages")
+    settling.legend(frameon=False, fontsize=8)
+    return as_html(figure, "Magnetisation, error estimates and convergence")
+
+
+def _script(run: Run) -> str:
+    beta, h, D, chi = (run.settings[name] for name in ("beta", "h", "D", "chi"))
+    return (
+        "import jax\nimport jax.numpy as jnp\nimport workbench as wb\n\n\ndef log_z(h):\n"
+        f"    pair, field = lambda c: {beta} * c, lambda theta: h * jnp.cos(theta)\n"
+        f"    return wb.sphere.lattice(pair, field, lmax={math.isqrt(D) - 1}, chi={chi}).log_z\n"
+        f"\n\nmagnetisation = jax.grad(log_z)({float(h)})"
+    )

@@ -1,0 +1,76 @@
+"""Simulate a few series for the eye. It runs the fit's compiled code, so it takes milliseconds."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.data.dataset import Dataset
+from workbench.data.track import Track
+from workbench.ude.equations import split
+from workbench.ude.fitting.misfit import Weighing
+from workbench.ude.fitting.objective import Objective
+from workbench.ude.fitting.passes import paths, simulate
+from workbench.ude.fitting.start import first_values, silenced
+from workbench.ude.fitting.timeline import start_times
+from workbench.ude.fitting.values import Values
+from workbench.ude.fitting.windows import Windows
+from workbench.ude.model import UDE
+from workbench.ude.predict import predict
+from workbench.ude.result import Fit, weighing_of
+
+_SAMPLES_WHILE_LIVE, _SAMPLES_AT_THE_END = 2000, 20_000
+# A series with fewer samples than the first is simulated at the second many further times.
+_SPARSE, _SMOOTH = 100, 200
+# Ever shorter steps, and at last implicit ones. A blow-up would make any more too slow.
+_RESOLUTIONS = [(0, False), (2, False), (4, False), (2, True)]
+
+
+class Simulated(NamedTuple):
+    """Each array has a row for each row of `data`."""
+
+    data: Dataset
+    states: dict[str, np.ndarray]
+    observed: dict[str, np.ndarray]
+
+
+def simulated(model: UDE, data: Dataset, series: list[int], known: Values | None) -> Simulated:
+    """From the initial states that a fit of `data` has found, or else from those it starts with."""
+    some = _drawn_part(model, data[series], _SAMPLES_WHILE_LIVE)
+    objective = Objective.of(silenced(model), some, Weighing())
+    problem = objective.problem
+    if known is None:
+        values = first_values(objective, np.arange(len(some.t)))
+    else:
+        values = known.of_series(data, np.array(series), some.offsets[:-1])
+    windows = Windows.cut(some, np.arange(len(some)), problem.longest)
+    point, tried = values.at(problem, windows), []
+    for level, implicit in _RESOLUTIONS:
+        resolved = objective.resolved(level=level, implicit=implicit)
+        coarse, fine = (
+            paths(simulate(resolved.resolved(halved=x), windows, point)) for x in (False, True)
+        )
+        size = np.nan_to_num(np.abs(coarse.observed), posinf=0).max(axis=0)
+        close = (np.abs(fine.observed - coarse.observed) <= 0.003 * size).all(axis=1)
+        tried.append((close.sum(), fine))
+        if close.all():
+            break
+    best = max(reversed(tried), key=lambda each: each[0])[1]
+    return Simulated(some, split(best.states, model.states), split(best.observed, problem.observed))
+
+
+def predicted(fit: Fit, data: Dataset, series: list[int]) -> Simulated:
+    """As `predict` gives it, with the initial states estimated from each whole series."""
+    some = _drawn_part(fit.model, data[series], _SAMPLES_AT_THE_END)
+    weighing: dict[str, Any] = (weighing_of(fit, some) or Weighing())._asdict()
+    found = predict(fit.model, some, **weighing)
+    parts = (found.y, found.observed)
+    return Simulated(some, *({name: np.concatenate(y[name]) for name in y} for y in parts))
+
+
+def _drawn_part(model: UDE, data: Dataset, most: int) -> Dataset:
+    data = data.window(0, most)
+    if data.lengths.min() >= _SPARSE and not data.events:
+        return data
+    ends = start_times(data, model.t0), data.t[data.offsets[1:] - 1]
+    t = np.linspace(*ends, _SMOOTH, axis=1).ravel()
+    return data.with_times(Track(_SMOOTH * np.arange(len(data) + 1), t, t))[0]
