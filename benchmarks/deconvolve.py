@@ -1,6 +1,7 @@
 """Time `deconvolve` to a given quality beside SciPy, and measure repeated and large runs.
 
     python benchmarks/deconvolve.py [folder]
+    python benchmarks/deconvolve.py quality [folder] | harm [seeds] | seams | repeats | large
 
 The folder holds bars_image.tif, bars_psf.tif and bars_truth.tif. Without it, a phantom serves.
 """
@@ -16,16 +17,18 @@ import jax
 import numpy as np
 import scipy.fft
 import scipy.optimize
+import scipy.signal
 import skimage.restoration
 import tifffile
 from harness import all_met, describe_machine, in_fresh_process, in_turns, peak_megabytes, seconds
+from specimens import cases, filaments
 
 import workbench as wb
 from workbench.imaging.objective import grid_for
-from workbench.runtime.events import watched_by
+from workbench.runtime.events import collected_warnings, watched_by
 from workbench.runtime.memory import resident_bytes
 
-SHARE_OF_DEFAULT_QUALITY = 0.98
+SHARE_OF_DEFAULT_QUALITY, BARS_QUALITY = 0.98, 0.711
 
 
 def deconvolve(*arguments, **options):
@@ -122,7 +125,7 @@ def quality(folder=None):
 
     cold, warm = (seconds(lambda: deconvolve(image, psf)) for _ in range(2))
     default = deconvolve(image, psf)
-    target = SHARE_OF_DEFAULT_QUALITY * correlation(default.image)
+    target = BARS_QUALITY if folder else SHARE_OF_DEFAULT_QUALITY * correlation(default.image)
     sides = {
         "ours": ours,
         "lucy": lambda *how: Peer(image, psf).lucy(*how),
@@ -174,18 +177,64 @@ def large():
     return {"seconds": took, "steps": len(result.history), "megabytes": peak_megabytes()}
 
 
+def harm(*seeds):
+    """The defaults were chosen on seeds below 300."""
+    errors, false_alarms, caught = [], 0, []
+    for seed in map(int, seeds or [300]):
+        for _, psf_of, image, truth in cases(seed):
+            with collected_warnings() as said:
+                found = deconvolve(image, psf_of(1), background=0).image
+            errors.append(float(np.linalg.norm(found - truth) / np.linalg.norm(image - truth)))
+            false_alarms += bool(said)
+            if image.ndim == 2:
+                with collected_warnings() as said:
+                    found = deconvolve(image, psf_of(2), background=0).image
+                if np.linalg.norm(found - truth) > np.linalg.norm(image - truth):
+                    caught.append(bool(said))
+    return {
+        "cases": len(errors),
+        "worse than raw": sum(error > 1 for error in errors),
+        "worst": max(errors),
+        "median": statistics.median(errors),
+        "false alarms": false_alarms,
+        "harmed by a PSF twice too wide": len(caught),
+        "of those warned": sum(caught),
+    }
+
+
+def seams():
+    """A widefield stack in blocks, less the same whole, as a share of the peak and in RMS."""
+    psf = wb.imaging.optical_psf(na=1.2, wavelength=0.52, voxel_size=(0.5, 0.2, 0.2))
+    rng, shape = np.random.default_rng(0), (12, 256, 256)
+    truth = 5000 * filaments(rng, tuple(np.add(shape, psf.shape) - 1))
+    image, found = rng.poisson(scipy.signal.fftconvolve(truth, psf, "valid").clip(0)), {}
+    lucy = {"method": "richardson-lucy", "max_steps": 30, "tolerance": 0}
+    for name, options, limit in [("lucy", lucy, "110MB"), ("default", {}, "200MB")]:
+        whole, cut = (deconvolve(image, psf, memory_limit=x, **options) for x in (None, limit))
+        difference = cut.image - whole.image
+        found[f"{name} note"] = cut.notes[0]
+        found[f"{name} largest"] = float(np.abs(difference).max() / whole.image.max())
+        found[f"{name} rms"] = float(np.linalg.norm(difference) / np.linalg.norm(whole.image))
+    return found
+
+
 def compare(folder):
     describe_machine()
     found = in_fresh_process(__file__, "quality", *folder)
     again, volume = (in_fresh_process(__file__, case) for case in ("repeats", "large"))
+    fresh = in_fresh_process(__file__, "harm")
     checks = [
-        (found[peer] > found["ours"], f"{found[peer] / found['ours']:.1f} times as fast as {peer}")
+        (
+            found[peer] > 4 * found["ours"],
+            f"{found[peer] / found['ours']:.1f} times as fast as {peer} (4)",
+        )
         for peer in ("lucy", "lbfgsb")
     ]
     slower, larger = (again[f"last {x}"] / again[f"tenth {x}"] for x in ("seconds", "megabytes"))
     return all_met(
         [
             *checks,
+            (not fresh["worse than raw"], f"{fresh['worse than raw']} of 48 worse than raw (0)"),
             *[(found["default"] >= 0.72, f"correlation {found['default']:.3f} (0.72)")]
             * len(folder),
             (
@@ -205,10 +254,10 @@ def compare(folder):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (quality, repeats, large)}
-    if sys.argv[1:2] and sys.argv[1] in cases:
+    parts = {case.__name__: case for case in (quality, harm, seams, repeats, large)}
+    if sys.argv[1:2] and sys.argv[1] in parts:
         jax.devices()
-        print(json.dumps(cases[sys.argv[1]](*sys.argv[2:])))
+        print(json.dumps(parts[sys.argv[1]](*sys.argv[2:])))
     else:
         data = os.environ.get("WORKBENCH_DATA")
         sys.exit(not compare(sys.argv[1:] or ([f"{data}/microscopy"] if data else [])))

@@ -7,7 +7,9 @@ torchode comes with the extra "peers". Without it, that row is left out.
 
 import importlib.util
 import json
+import statistics
 import sys
+import time
 
 import diffrax
 import jax
@@ -20,6 +22,7 @@ import workbench as wb
 from workbench.ude import examples
 
 MEMBERS, CHECKED, MOST_ERROR = 10_000, 100, 1e-5
+FIRST_TURNS = 3
 TOLERANCES = [10 ** -(power / 4) for power in range(12, 28)]
 MODEL, Y0, T = examples.pure(MEMBERS)
 NETWORK = MODEL.params["net"]
@@ -64,11 +67,22 @@ def plain(weights, starts, tolerance):
             max_steps=64,
         ).ys
 
-    return jax.vmap(one)(starts)
+    with jax.default_matmul_precision("highest"):  # A GPU's default could not reach the error.
+        return jax.vmap(one)(starts)
 
 
-def jax_sides(name, paths, parameters):
-    tolerance = loosest_tolerance(lambda tolerance: paths(parameters, STARTS, tolerance))
+SIDES = {"ours": (ours, MODEL), "vmap": (plain, WEIGHTS)}
+
+
+def tolerances():
+    def loosest(paths, parameters):
+        return loosest_tolerance(lambda tolerance: paths(parameters, STARTS, tolerance))
+
+    return {"ours": loosest(ours, MODEL), "vmap": loosest(jax.jit(plain), WEIGHTS)}
+
+
+def jax_sides(name, tolerance):
+    (paths, parameters), tolerance = SIDES[name], float(tolerance)
     forward = jax.jit(lambda p, starts: paths(p, starts, tolerance))
     gradient = jax.jit(jax.grad(lambda p, starts: jnp.mean(forward(p, starts) ** 2)))
     sides = {
@@ -105,12 +119,20 @@ def torchode_sides():
     }
 
 
-def speed():
-    sides = jax_sides("ours", ours, MODEL) | jax_sides("vmap", jax.jit(plain), WEIGHTS)
-    first = {f"{name}, first": seconds(work) for name, work in sides.items() if "gradient" in name}
+def speed(our_tolerance, their_tolerance):
+    sides = jax_sides("ours", our_tolerance) | jax_sides("vmap", their_tolerance)
     if importlib.util.find_spec("torchode"):
         sides |= torchode_sides()
-    return in_turns(sides, 9) | first
+    return in_turns(sides, 9)
+
+
+def first_gradient(name, tolerance):
+    """In a process that has traced and compiled nothing."""
+    work = jax_sides(name, tolerance)[f"{name} gradient"]
+    held, began = peak_megabytes(), time.process_time()
+    took = seconds(work)
+    processor, added = time.process_time() - began, peak_megabytes() - held
+    return {"seconds": took, "processor seconds": processor, "added megabytes": added}
 
 
 def million():
@@ -122,8 +144,15 @@ def million():
 
 def compare():
     describe_machine()
-    times, large = (in_fresh_process(__file__, case) for case in ("speed", "million"))
-    checks = []
+    found = {name: str(x) for name, x in in_fresh_process(__file__, "tolerances").items()}
+    times = in_fresh_process(__file__, "speed", found["ours"], found["vmap"])
+    large = in_fresh_process(__file__, "million")
+    turns = [
+        [in_fresh_process(__file__, "first", name, found[name])["seconds"] for name in SIDES]
+        for _ in range(FIRST_TURNS)
+    ]
+    ratio = statistics.median(our / their for our, their in turns)
+    checks = [(ratio <= 1, f"first gradient: {ratio:.2f} of vmap's time (at most 1)")]
     for work in ("forward", "gradient"):
         if peer := times.get(f"torchode {work}"):
             print(f"  {work}: {peer / times[f'ours {work}']:.2f} times as fast as torchode")
@@ -137,4 +166,5 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         sys.exit(not compare())
     jax.devices()
-    print(json.dumps({"speed": speed, "million": million}[sys.argv[1]]()))
+    cases = {"tolerances": tolerances, "speed": speed, "first": first_gradient, "million": million}
+    print(json.dumps(cases[sys.argv[1]](*sys.argv[2:])))

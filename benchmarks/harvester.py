@@ -77,16 +77,17 @@ def harvester_model(seed=0):
     return wb.UDE(shaken, ["x", "v"], {"missing": wb.Neural("x", "v", width=WIDTH, seed=seed)})
 
 
-def timed_fit(data, seed, most_steps=None):
+def timed_fit(data, seed, most_steps=None, **options):
     """The fit, its time, and each step's time and model."""
 
     def keep(progress):
-        snapshots.append((time.perf_counter() - start, progress.model))
+        if not progress.interim:
+            snapshots.append((time.perf_counter() - start, progress.model))
         if progress.step == most_steps:
             raise StopIteration
 
     snapshots, start = [], time.perf_counter()
-    fit = wb.fit(harvester_model(seed=seed), data, seed=seed, callback=keep)
+    fit = wb.fit(harvester_model(seed=seed), data, seed=seed, callback=keep, **options)
     return fit, time.perf_counter() - start, snapshots
 
 
@@ -169,11 +170,14 @@ def compare(options):
     )
     sooner, share, rmse, megabytes = peer / ours, total / peer, median("rmse"), median("megabytes")
     second, restarted = median("second_fit"), median("to_target", "restarted")
+    pairs = zip(runs["peer"], runs["workbench"], strict=True)
+    slowest = min(theirs["to_target"] / run["to_target"] for theirs, run in pairs)
     checks = [
-        (8 <= sooner < np.inf, f"{sooner:.1f} times sooner than the peer (at least 8)"),
+        (15 <= sooner < np.inf, f"{sooner:.1f} times sooner than the peer (at least 15)"),
+        (slowest >= 10, f"{slowest:.1f} times sooner on the slowest seed (at least 10)"),
         (peer / second >= 25, f"a second fit {peer / second:.1f} times sooner (at least 25)"),
-        (0 < share <= 1.5, f"stopped after {share:.2f} times the peer's time (at most 1.5)"),
-        (rmse <= 0.0002, f"final RMSE {rmse:.5f} (at most 0.0002)"),
+        (0 < share <= 0.4, f"stopped after {share:.2f} times the peer's time (at most 0.4)"),
+        (rmse <= 0.00015, f"final RMSE {rmse:.5f} (at most 0.00015)"),
         (megabytes < 1000, f"peak memory {megabytes:.0f} MB (under 1,000)"),
         (finished, "converged by itself, on all 10,000 series"),
     ]

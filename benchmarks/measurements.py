@@ -13,15 +13,15 @@ import time
 import warnings
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import sympy
 from harness import all_met, describe_machine
+from rigs import simulated, tanks_model
 
 import workbench as wb
 
 DATA = Path(os.environ.get("WORKBENCH_DATA", "data"))
-SILVERBOX_STEPS = 32  # What fits, with room to spare, into the minute that is allowed.
+SPECIES = ["prey", "predator"]
 fit = functools.partial(wb.fit, progress=False)
 
 
@@ -33,28 +33,16 @@ def silverbox():
     start = time.perf_counter()
     roles = {"observed": {"y": "V2"}, "inputs": {"u": "V1"}}
     data = wb.read_table(DATA / "silverbox/SNLS80mV.csv", dt=1 / 610.35, **roles)
-    train = data.window(40650, 105712)
     rough = {"m": 5e-6, "d": 2e-4, "a": 1, "b": 3, "offset": 0}
-    physics = {name: wb.Param(value) for name, value in rough.items()}
-    candidates = {"Duffing": 0, "Duffing and a network": wb.Neural("y", "v", "u", width=8)}
-    models = {
-        name: wb.UDE(duffing, ["y", "v"], physics | {"missing": missing})
-        for name, missing in candidates.items()
-    }
-    errors = {}
-    for name, model in models.items():
-        trial = fit(model, train.window(0, 8000), max_steps=SILVERBOX_STEPS).model
-        errors[name] = wb.predict(trial, train.window(-4000, None), warmup=50).rmse["y"]
-        print(f"{name}: {1e3 * errors[name]:.3f} mV within the training range")
-    chosen = time.perf_counter()
-    model = fit(models[min(errors, key=errors.get)], train, max_steps=SILVERBOX_STEPS).model
+    params = {name: wb.Param(value) for name, value in rough.items()}
+    params["missing"] = wb.Neural("y", "v", "u", width=8)
+    model = fit(wb.UDE(duffing, ["y", "v"], params), data.window(40650, 105712)).model
     seconds = time.perf_counter() - start
-    choosing = f"{chosen - start:.0f} s to choose"
-    yield seconds < 60, f"Silverbox in {seconds:.0f} s, of which {choosing} (under 60)"
+    yield seconds < 60, f"Silverbox in {seconds:.0f} s (under 60)"
     tests = {
-        "multisine": (105712, 127400, 0.25),
-        "arrow": (100, 40575, 0.3),
-        "no extrapolation": (100, 32100, 0.25),
+        "multisine": (105712, 127400, 0.21),
+        "arrow": (100, 40575, 0.25),
+        "no extrapolation": (100, 32100, 0.21),
     }
     for name, (first, end, target) in tests.items():
         error = 1e3 * wb.predict(model, data.window(first, end), warmup=50).rmse["y"]
@@ -62,13 +50,6 @@ def silverbox():
 
 
 def tanks():
-    def flows(t, y, u, p):
-        upper, lower = (jnp.sqrt(jnp.maximum(level, 1e-6)) for level in (y.x1, y.x2))
-        return {
-            "x1": p.k4 * u.u - p.k1 * upper + p.missing[0],
-            "x2": p.k2 * upper - p.k3 * lower + p.missing[1],
-        }
-
     path = DATA / "cascaded_tanks/dataBenchmark.csv"
     train, test = (
         wb.read_table(
@@ -76,12 +57,10 @@ def tanks():
         )
         for x in ("Est", "Val")
     )
-    params = {f"k{number}": wb.Param(0.05, lower=0) for number in (1, 2, 3, 4)}
-    model = wb.UDE(flows, ["x1", "x2"], params | {"missing": wb.Neural("x1", "x2", "u", outputs=2)})
-    result = fit(model, train, seeds=5)
+    result = fit(tanks_model(), train, seeds=5)
     errors = [wb.predict(member.model, test, warmup=50).rmse["x2"] for member in result.members]
     median, together = statistics.median(errors), wb.predict(result, test, warmup=50).rmse["x2"]
-    yield median <= 0.35, f"Tanks: median {median:.3f} V of {np.round(errors, 2)} (at most 0.35)"
+    yield median <= 0.22, f"Tanks: median {median:.3f} V of {np.round(errors, 2)} (at most 0.22)"
     yield together <= 0.3, f"Tanks, five seeds together: {together:.3f} V (at most 0.3)"
 
 
@@ -114,22 +93,39 @@ def circuit():
         yield abs(value / listed - 1) <= 0.01, f"RLC {name}: {value:.0f} /s (within 1% of {listed})"
 
 
-def formula():
+def predation(data, seed):
+    """The rates of the two missing terms, or NaN for a term of another form."""
+
     def known(t, y, u, p):
         return {"prey": 1.3 * y.prey + p.missing[0], "predator": p.missing[1] - 1.8 * y.predator}
 
-    names, right = ["prey", "predator"], 0
-    data = wb.read_table(DATA / "lotka_volterra/ude_paper_samples.csv", time="t", observed=names)
-    for seed in range(10):
-        model = wb.UDE(known, names, {"missing": wb.Neural(*names, outputs=2, seed=seed)})
-        law = wb.discover(fit(model, data, seed=seed), "missing", progress=False)
-        rates = [x / sympy.Mul(*sympy.symbols(names)) for x in law.expression]
-        right += all(
-            x.is_number and abs(x / true - 1) <= 0.02
-            for x, true in zip(rates, (-0.9, 0.8), strict=True)
-        )
-        print(f"seed {seed}: {law.model.params['missing']}", flush=True)
+    model = wb.UDE(known, SPECIES, {"missing": wb.Neural(*SPECIES, outputs=2, seed=seed)})
+    law = wb.discover(fit(model, data), "missing", progress=False)
+    print(f"seed {seed}: {law.model.params['missing']}", flush=True)
+    rates = (x / sympy.Mul(*sympy.symbols(SPECIES)) for x in law.expression)
+    return np.array([float(x) if x.is_number else np.nan for x in rates])
+
+
+def formula():
+    data = wb.read_table(DATA / "lotka_volterra/ude_paper_samples.csv", time="t", observed=SPECIES)
+    right = sum(np.allclose(predation(data, seed), [-0.9, 0.8], 0.02) for seed in range(10))
     yield right >= 9, f"Lotka-Volterra's two terms for {right} of 10 seeds (at least 9)"
+
+
+def noisy_formula():
+    """The paper's run, with new noise for each seed. The paper's is 0.5% of each species' mean."""
+
+    def truth(t, y):
+        return 1.3 * y[0] - 0.9 * y[0] * y[1], 0.8 * y[0] * y[1] - 1.8 * y[1]
+
+    t, right = np.linspace(0, 3, 31), 0
+    clean = simulated(truth, [0.44249296, 4.6280594], t)
+    for seed in range(20):
+        noise = np.random.default_rng(seed).normal(size=clean.shape)
+        noisy = clean + 5 * 0.005 * clean.mean(axis=1, keepdims=True) * noise
+        data = wb.Dataset.from_arrays(t, dict(zip(SPECIES, noisy, strict=True)))
+        right += np.allclose(predation(data, seed), [-0.9, 0.8], 0.1)
+    yield right >= 17, f"At five times the noise, for {right} of 20 seeds (at least 17)"
 
 
 if __name__ == "__main__":
@@ -137,6 +133,6 @@ if __name__ == "__main__":
         sys.exit("Set WORKBENCH_DATA to a folder with the files that docs/benchmarks.md lists.")
     describe_machine()
     warnings.filterwarnings("ignore", "The data cannot pin down")  # Only predictions are scored.
-    parts = sys.argv[1:] or ["silverbox", "tanks", "lynx", "circuit", "formula"]
+    parts = sys.argv[1:] or ["silverbox", "tanks", "lynx", "circuit", "formula", "noisy_formula"]
     met = [all_met(list(globals()[part]())) for part in parts]
     sys.exit(not all(met))

@@ -1,14 +1,18 @@
 """Time each method to a good fit as networks and systems grow, beside a plain Diffrax peer.
 
-    python benchmarks/methods.py [MASSESxWIDTHxDEPTH ...]
+    python benchmarks/methods.py [--auto] [MASSESxWIDTHxDEPTH ...]
 
 The system is a chain of masses on springs. Each has the same unknown drag, which one network
 learns. Each run is a fresh float32 process, and its clock counts compilation but not scoring.
+--auto leaves out the methods that are named by hand.
 """
 
 import json
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import diffrax
 import equinox as eqx
@@ -24,8 +28,10 @@ import workbench as wb
 SERIES, NOISE, TARGET_RMSE = 1000, 0.01, 0.002
 TIMES = np.linspace(0, 10, 51)
 PATIENCE, PEER_PATIENCE = 45, 120
-WITH_PEERS = ["3x16x1", "1x70x2"]
-CASES = ["3x16x1", "12x16x1", "32x16x1", "1x36x2", "1x50x2", "1x70x2"]
+CASES = ["3x16x1", "12x16x1", "32x16x1", "1x36x2", "1x50x2", "1x70x2", "1x222x2"]
+RELEASED = "617e241"
+# For some cases, a rival and how many times sooner than it "auto" must be.
+RIVALS = {"3x16x1": ("lm-32", 1), "1x70x2": ("released", 3), "1x222x2": ("adam-0.003", 3)}
 METHODS = ["gauss-newton", "lbfgs", "adam"]
 
 
@@ -135,25 +141,41 @@ def peer(method, masses, width, depth):
             return race.result()
 
 
-def compare(cases):
+def seconds_of(case, method, **variables):
+    return in_fresh_process(__file__, "--one", case, method, **variables)["to_target"]
+
+
+def released(case):
+    """The time of "auto" at the released commit, which git supplies."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["git", "archive", RELEASED, "workbench"]
+        archive = subprocess.check_output(command, cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        return seconds_of(case, "auto", PYTHONPATH=folder)
+
+
+def compare(cases, methods):
     describe_machine()
     checks = []
     for case in cases:
-        times = {x: in_fresh_process(__file__, "--one", case, x)["to_target"] for x in METHODS}
-        auto = in_fresh_process(__file__, "--one", case, "choice")["method"]
-        line = f"{case}: auto picks {auto}, at {times[auto]:.1f} s (within twice the best)"
-        checks.append((times[auto] <= 2 * min(times.values()) < np.inf, line))
-        if case in WITH_PEERS:
-            rival = "lm-32" if case.endswith("x1") else "adam-0.01"
-            ratio = in_fresh_process(__file__, "--one", case, rival)["to_target"] / times[auto]
-            checks.append((ratio > 1, f"{case}: {ratio:.1f} times sooner than the peer"))
+        auto = seconds_of(case, "auto")
+        if case != CASES[-1]:  # There, Gauss-Newton on every weight would need 20 GB a matrix.
+            best = min([auto, *(seconds_of(case, method) for method in methods)])
+            checks.append(
+                (auto <= 2 * best < np.inf, f"{case}: {auto:.1f} s (within twice the best)")
+            )
+        if case in RIVALS:
+            rival, least = RIVALS[case]
+            theirs = released(case) if rival == "released" else seconds_of(case, rival)
+            ratio = min(theirs, PATIENCE if rival == "released" else PEER_PATIENCE) / auto
+            sooner = f"{'over ' * (theirs == np.inf)}{ratio:.1f} times sooner than {rival}"
+            checks.append((ratio >= least, f"{case}: {sooner} (at least {least})"))
     return all_met(checks)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] != ["--one"]:
-        sys.exit(not compare(sys.argv[1:] or CASES))
+        cases = [argument for argument in sys.argv[1:] if argument != "--auto"]
+        sys.exit(not compare(cases or CASES, [] if "--auto" in sys.argv else METHODS))
     sizes, method = map(int, sys.argv[2].split("x")), sys.argv[3]
-    if method == "choice":
-        method, PATIENCE = "auto", 0
     print(json.dumps((ours if method in [*METHODS, "auto"] else peer)(method, *sizes)))

@@ -1,6 +1,7 @@
 """What the live panel costs: the same jobs in a notebook's kernel, in a panel and as plain calls.
 
-The kernel draws and sends every frame. The browser's own work is not counted.
+The kernel draws and sends every frame, with a fit's series and learned term. A guess's slider is
+timed from its move to the new curve. The browser's own work is not counted.
 """
 
 import json
@@ -12,7 +13,7 @@ import nbformat
 from harness import all_met, describe_machine
 
 CELL = """
-import json, time
+import json, queue, time
 import workbench as wb
 from harvester import harvester_model
 from workbench.data import harvester
@@ -25,23 +26,58 @@ jobs = {
     "Adam": (wb.fit, wb.ui.fit_panel, (model, data), {"method": "adam", "max_steps": 250}),
     "deconvolve": (wb.deconvolve, wb.ui.deconvolve_panel, (image, psf), exactly),
 }
-ratios = {name: [] for name in jobs}
+ratios, drawn = ({name: [] for name in jobs} for _ in range(2))
+drawings = queue.Queue()
+
+
+def observed(panel, curve):
+    def note(change):
+        if f'class="{curve}"' in change["new"]:
+            drawings.put(time.perf_counter())
+
+    panel._view.series.observe(note, "value")
+    return panel
+
+
 for name, (plain, live, arguments, options) in jobs.items():
     plain(*arguments, **options, progress=False)
     for _ in range(5):
         start = time.perf_counter()
         plain(*arguments, **options, progress=False)
         middle = time.perf_counter()
-        await live(*arguments, **options)
+        panel = live(*arguments, **options)
+        await (observed(panel, "model") if live is wb.ui.fit_panel else panel)
         ratios[name].append((time.perf_counter() - middle) / (middle - start))
-print(json.dumps(ratios))
+        drawn[name].append(drawings.qsize())
+        panel.table()  # This waits for the result's page, which would slow the next plain call.
+        drawings = queue.Queue()
+
+
+def hastened(t, y, u, p):
+    return {name: p.gain * slope for name, slope in model.rhs(t, y, u, p).items()}
+
+
+guessing = wb.UDE(hastened, model.states, model.params | {"gain": wb.Param(0.8)})
+panel = wb.ui.fit_panel(guessing, data, start=False)
+panel.table()
+delays = []
+slider = observed(panel, "guess").controls["guess"].rows["gain"].slider
+for step in range(1, 31):
+    start, slider.value = time.perf_counter(), step / 100
+    delays.append(drawings.get(timeout=60) - start)
+print(json.dumps([ratios, drawn, delays]))
 """
 
 if __name__ == "__main__":
     describe_machine()
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
     nbclient.execute(notebook, cwd=sys.path[0], timeout=None)
-    ratios = json.loads(notebook.cells[0].outputs[-1].text)
+    ratios, drawn, delays = json.loads(notebook.cells[0].outputs[-1].text)
     costs = {name: statistics.median(each) - 1 for name, each in ratios.items()}
     checks = [(x < 0.1, f"{name}: {x:+.0%} in a panel (under 10%)") for name, x in costs.items()]
+    delay = statistics.median(delays)
+    checks.append((delay < 0.1, f"a slider moves the curve in {1000 * delay:.0f} ms (under 100)"))
+    for name in ("fit", "Adam"):
+        count = statistics.median(drawn[name])
+        checks.append((count > 1, f"{name}: the model was drawn {count} times (more than once)"))
     sys.exit(not all_met(checks))
