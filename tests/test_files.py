@@ -295,6 +295,14 @@ def test_a_saved_experiment_opens_whole():
     assert forecast.scores["x"][0] < 1e-4
 
 
+def test_a_saved_network_opens_with_its_range():
+    """It is a fit of x' = f(x) to 2 exp(-t), for t from 0 to 2."""
+    network = wb.load(SAVED / "network.safetensors", like=wb.Neural("x", width=4))
+    assert network(1.0) == pytest.approx(-1, rel=0.01)
+    assert network.input_range.least == pytest.approx([2 * np.exp(-2)], rel=0.1)
+    assert network.input_range.most == pytest.approx([2], rel=0.01)
+
+
 def test_each_kind_of_result_has_a_file_that_must_go_on_opening():
     contents = json.dumps(
         [container.read(path)[1] for path in [*FORMAT_1.iterdir(), *SAVED.iterdir()]]

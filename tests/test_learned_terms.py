@@ -84,8 +84,25 @@ def test_knowledge_and_ranges_survive_saving_and_sympy(path):
     drag, speeds = known_fit().params["drag"], np.array([-40, -0.3, 1.1, 7])
     loaded = wb.load(path, like=known_model()).params["drag"]
     np.testing.assert_array_equal(loaded(speeds), drag(speeds))
+    assert vars(loaded.input_range) == vars(drag.input_range)
     written = sympy.lambdify(v, drag.to_sympy())
     np.testing.assert_allclose([written(x) for x in speeds], drag(speeds), rtol=1e-4)
+
+
+def test_equinox_reads_a_fitted_model_into_an_unfitted_one(path):
+    eqx.tree_serialise_leaves(path.with_suffix(".eqx"), known_fit().model)
+    loaded = eqx.tree_deserialise_leaves(path.with_suffix(".eqx"), known_model())
+    speeds = np.array([-40, -0.3, 1.1, 7])
+    np.testing.assert_array_equal(loaded.params["drag"](speeds), known_fit().params["drag"](speeds))
+    assert loaded.params["stiffness"].value == known_fit().params["stiffness"]
+
+
+def test_networks_fitted_over_different_ranges_stack():
+    other = fit(known_model(), drag_data(series=3, noise=0.03, seed=1))
+    first, second = (x.params["drag"] for x in (known_fit(), other))
+    assert first.input_range.most != second.input_range.most
+    both = jax.tree.map(lambda *leaves: np.stack(leaves), first, second)
+    np.testing.assert_allclose(jax.vmap(lambda x: x(9.0))(both), [first(9.0), second(9.0)], 1e-5)
 
 
 def test_a_formula_keeps_to_what_is_known():
@@ -100,8 +117,9 @@ def test_a_formula_keeps_to_what_is_known():
 
 
 def test_a_term_levels_off_beyond_its_data_and_predict_says_so():
-    result, far = fit(drag_model(activation=jax.nn.softplus), drag_data()), drag_data(noise=0)
-    np.testing.assert_allclose(result.params["drag"](1e4), result.params["drag"](1e3), rtol=1e-3)
+    result, far = fit(drag_model(), drag_data()), drag_data(noise=0)
+    drag, fastest = result.params["drag"], np.abs(far.observed["v"]).max()
+    assert np.abs(drag(np.linspace(-100, 100, 201) * fastest)).max() < 3 * abs(true_drag(fastest))
     wb.predict(result.model, far)
     larger = {name: 3 * values.reshape(len(far), -1) for name, values in far.observed.items()}
     with pytest.warns(match="network 'drag' outside the range of its training data: v reaches"):

@@ -16,6 +16,7 @@ from workbench.sphere import Quadrature, Scaled, study
 from workbench.ude import throughput
 from workbench.ude.formula import Formula
 from workbench.ude.law import Law
+from workbench.ude.neural import InputRange
 from workbench.ude.result import Fit
 from workbench.ude.solution import Failure, Noise, Solution
 from workbench.ude.uncertainty.covariance import Covariance
@@ -28,6 +29,7 @@ RESULTS: dict[str, type] = {
     "Failure": Failure,
     "Fit": Fit,
     "Formula": Formula,
+    "InputRange": InputRange,
     "Law": Law,
     "Minimum": Minimum,
     "Noise": Noise,

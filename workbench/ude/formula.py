@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -37,6 +37,7 @@ class Formula(eqx.Module):
     inputs: tuple[str, ...] = eqx.field(static=True)
     input_shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     outputs: int | None = eqx.field(static=True)
+    _needs_no_template: ClassVar[bool] = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         x = features(self.inputs, self.input_shapes, args, kwargs)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -15,10 +16,26 @@ from workbench.runtime.fields import FROM_FILE, with_fields
 from workbench.ude.param import finite_array
 
 _THIN = 4
-# However far an input goes beyond its range, the network sees at most this share of it more.
-_REACH = 0.5
-LEAST_RANGE = 1e-6
 _MIRROR = {"even": 1, "odd": -1, "odd with an offset": -1}
+
+
+@dataclass(frozen=True)
+class InputRange:
+    """The least and the greatest values that a fit met, with entries as in `Neural.centre`.
+
+    It is no leaf of a network, so Equinox reads a fitted model into an unfitted one. It changes no
+    value, and equals any other range or none, so fitted models stack and share compiled code.
+    """
+
+    least: tuple[float, ...]
+    most: tuple[float, ...]
+    _needs_no_template: ClassVar[bool] = True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InputRange | None)
+
+    def __hash__(self) -> int:
+        return hash(None)
 
 
 class Neural(eqx.Module):
@@ -42,8 +59,7 @@ class Neural(eqx.Module):
         biases: For each layer, `(its outputs,)`.
         centre, spread: One entry for each input, in order, and for each cell of an array input.
         scale: One entry for each output.
-        input_range: The least and the greatest values that a fit met, as two rows like `centre`,
-            or None. Beyond them the inputs saturate, so that the term levels off.
+        input_range: The `.least` and the `.most` that a fit met of each input, or None.
     """
 
     weights: tuple[Any, ...]
@@ -62,7 +78,7 @@ class Neural(eqx.Module):
     seed: int = eqx.field(static=True)
     monotone: tuple[tuple[str, int], ...] | None = eqx.field(static=True, metadata=FROM_FILE)
     symmetry: str | None = eqx.field(static=True, metadata=FROM_FILE)
-    input_range: Any = eqx.field(metadata=FROM_FILE)
+    input_range: InputRange | None = eqx.field(static=True, metadata=FROM_FILE)
 
     def __init__(
         self,
@@ -117,9 +133,6 @@ class Neural(eqx.Module):
         x = features(self.inputs, self.input_shapes, args, kwargs)
         centre, spread, scale = jax.lax.stop_gradient((self.centre, self.spread, self.scale))
         *inner, last = _signed(self, self.weights, jnp)
-        if self.input_range is not None:
-            least, most = jax.lax.stop_gradient(self.input_range)
-            x = saturated(x, jnp.clip(x, least, most), most - least + LEAST_RANGE * spread)
 
         def units(x: jax.Array) -> jax.Array:
             x = (x - centre) / spread
@@ -206,11 +219,6 @@ def with_offset(network: Neural) -> Neural:
     """A copy whose last bias shifts its value, even if it is odd."""
     is_odd = network.symmetry == "odd"
     return with_fields(network, symmetry="odd with an offset") if is_odd else network
-
-
-def saturated(x: Any, inside: Any, width: Any) -> Any:
-    """`x` where it equals `inside`. Elsewhere it bends smoothly towards a limit."""
-    return inside + (x - inside) / (1 + ((x - inside) / (_REACH * width)) ** 4) ** 0.25
 
 
 def symmetrised(symmetry: str | None, function: Callable[[Any], Any], x: Any) -> Any:

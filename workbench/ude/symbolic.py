@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from workbench.runtime.errors import WorkbenchError
 from workbench.ude.formula import FUNCTIONS, scalar_names
-from workbench.ude.neural import LEAST_RANGE, Neural, effective_weights, saturated, symmetrised
+from workbench.ude.neural import Neural, effective_weights, symmetrised
 
 _DIGITS = 17  # Enough to give back every float64.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -40,10 +40,6 @@ def network_expression(network: Neural) -> Any:
         return x
 
     x = np.array(list(map(sympy.Symbol, names)))
-    if network.input_range is not None:
-        least, most = _numbers(network.input_range)
-        inside = np.array(list(map(sympy.Min, most, map(sympy.Max, least, x))))
-        x = saturated(x, inside, most - least + LEAST_RANGE * _numbers(network.spread))
     x = symmetrised(network.symmetry, units, x) @ last[0]
     x = x if network.symmetry == "odd" else x + last[1]
     x = _numbers(network.scale) * (_applied(jax.nn.softplus, x) if network.positive else x)

@@ -18,7 +18,6 @@ from workbench.runtime.devices import ENABLE_FLOAT64, working_dtype
 from workbench.runtime.digests import program_digest
 from workbench.runtime.display import Summary
 from workbench.ude.fitting.problem import trace_for
-from workbench.ude.fitting.ranges import without_ranges
 from workbench.ude.model import UDE
 from workbench.ui.runs import Run, code_box
 
@@ -42,7 +41,7 @@ def provenance(model: UDE, data: Dataset) -> dict[str, str]:
     facts = {
         "date": datetime.now().astimezone().isoformat(" ", "seconds"),
         DATA: digest.hexdigest(),
-        EQUATIONS: program_digest(trace_for(without_ranges(model), data).program, portable=True),
+        EQUATIONS: program_digest(trace_for(model, data).program, portable=True),
         "precision": str(working_dtype()),
         "Python": platform.python_version(),
     }

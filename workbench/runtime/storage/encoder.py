@@ -80,7 +80,7 @@ class Encoder:
     def _object(self, value: Any, name: str, within: str) -> dict[str, Any]:
         # Inside a module, only what needs no template is stored as a result.
         is_result = type(value) in self._results and (
-            within != "object" or hasattr(value, "_after_loading")
+            within != "object" or hasattr(value, "_needs_no_template")
         )
         if is_result and hasattr(value, "_before_saving"):
             value._before_saving()

@@ -15,7 +15,7 @@ from workbench.ude.fitting.timeline import start_times
 from workbench.ude.fitting.values import Values
 from workbench.ude.fitting.windows import Windows
 from workbench.ude.model import UDE, networks, with_params
-from workbench.ude.neural import Neural
+from workbench.ude.neural import InputRange, Neural
 
 Range = Float[np.ndarray, "2 entry"]
 """The least values, and the greatest."""
@@ -45,7 +45,8 @@ def with_ranges(model: UDE, objective: Objective, values: Values, windows: Windo
         if network.symmetry:
             least = -(most := np.maximum(most, -least))
         if np.isfinite([least, most]).all():
-            ranged[name] = with_fields(network, input_range=np.array([least, most], np.float64))
+            met = InputRange(tuple(least.tolist()), tuple(most.tolist()))
+            ranged[name] = with_fields(network, input_range=met)
     return with_params(model, ranged)
 
 
@@ -63,7 +64,8 @@ def extrapolations(
     for name, network in networks(model).items():
         if network.input_range is None:
             continue
-        (least, most), run = np.asarray(network.input_range), _of_inputs(network, found)
+        least, most = np.array([network.input_range.least, network.input_range.most])
+        run = _of_inputs(network, found)
         slack = _NOTABLE * (most - least) + 1e-6 * np.maximum(most, -least)
         beyond = np.array([least - run[0], run[1] - most]) / (slack + 1e-300)
         if beyond.max() > 1:
@@ -73,8 +75,7 @@ def extrapolations(
             yield (
                 f"This run takes the network {name!r} outside the range of its training data: "
                 f"{key} reaches {run[side, entry]:.4g}, and was trained from {least[entry]:.4g} to "
-                f"{most[entry]:.4g}. The term levels off out there, so the run is an "
-                "extrapolation. Fit on data that go as far."
+                f"{most[entry]:.4g}. The run is an extrapolation. Fit on data that go as far."
             )
 
 

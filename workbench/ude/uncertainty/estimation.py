@@ -34,7 +34,6 @@ from workbench.ude.fitting.passes import (
     simulate,
 )
 from workbench.ude.fitting.problem import Problem, trace_for
-from workbench.ude.fitting.ranges import without_ranges
 from workbench.ude.fitting.schur import Reduced, summed_product
 from workbench.ude.fitting.unknowns import Kind, Unknowns
 from workbench.ude.fitting.values import Values
@@ -87,7 +86,7 @@ class Evidence:
         with jax.enable_x64(self.x64):
             unknowns, windows, budget = self.objective[0], self.windows, Budget.now()
             _require_room(budget, unknowns, windows)
-            passes = Passes(self.data, trace_for(without_ranges(model), self.data), unknowns)
+            passes = Passes(self.data, trace_for(model, self.data), unknowns)
             problem = Problem.of(
                 passes.traced, self.data, self.weighing, {}, self.team, passes.stay_on(budget)
             )
