@@ -341,7 +341,7 @@ SIZES = {
     "tensor": [70, 127],
     "tensor_gradient": [68, 127],
     "contract": [20_000, 102_400],
-    "deconvolve": [1100, 3600],
+    "deconvolve": [2000, 3600],  # What malloc keeps varies by 60 MB, which swamps a smaller one.
     "fit_weights": [500],
     "predict": [12_000],
     "solve_gradient": [16_000],
